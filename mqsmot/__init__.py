@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['Tracker', 'Tracks']
 
-# %% ../nbs/05_package.ipynb #5b7f299c
+# %% ../nbs/05_package.ipynb #529316e4
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from mqsmot.tracking.tracker import Tracker, Tracks  # noqa: F401
+    from mqsmot.tracking.results import Tracks  # noqa: F401
+    from mqsmot.tracking.tracker import Tracker  # noqa: F401
 
 _all_ = ["Tracker", "Tracks"]
 

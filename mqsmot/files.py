@@ -15,12 +15,12 @@ from pathlib import Path
 class InputError(ValueError):
     "A problem with a file, a setting or the network that the user can put right. The message names the cause."
 
-# %% ../nbs/02_files.ipynb #78308945
+# %% ../nbs/02_files.ipynb #a0be8d79
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     "Yield a scratch path to write to, which replaces `path` only if the block succeeds."
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".writing-{path.name}")
+    scratch = path.with_name(f".writing-{os.getpid()}-{path.name}")  # several processes may share a cache
     try:
         yield scratch
         scratch.replace(path)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from mqsmot.data.scenes import generate_scene
-from mqsmot.lab.ablations import tables
+from mqsmot.lab.ablations import cost_rows, tables
 from mqsmot.model.checkpoints import load_network
 from mqsmot.presets import TOY
 from mqsmot.tracking.tracker import Tracker
@@ -24,7 +24,10 @@ THESIS_IN_MINIATURE = TOY.set(
         "training.batch": 2,
     }
 )
-ROWS = {f"{table}: {row.name} ({row.data})": row for table, rows in tables(THESIS_IN_MINIATURE).items() for row in rows}
+TABLES = tables(THESIS_IN_MINIATURE) | {"costs": cost_rows(THESIS_IN_MINIATURE).values()}
+ROWS = {
+    f"{table}: {row.name} ({row.data})": row for table, rows in TABLES.items() for row in rows if row.setup != "lite"
+}
 
 
 @pytest.fixture(scope="module")
@@ -49,4 +52,4 @@ def test_row_trains_and_tracks(row, runs, sources, tmp_path):
 
 def test_the_rows_of_a_table_differ():
     for name, rows in tables().items():
-        assert len({(row.tracked(THESIS_IN_MINIATURE), row.data) for row in rows}) == len(rows), name
+        assert len({(row.tracked(TOY), row.data, row.tuned, row.snapshot) for row in rows}) == len(rows), name

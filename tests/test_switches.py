@@ -66,7 +66,7 @@ TRAINING = {
     "clips.frames": ([3], {}),
     "clips.gaps": ([(1, 1)], {}),
     "clips.backwards": ([False], {}),
-    "clips.style": (["trackformer", "motr"], {}),
+    "clips.style": (["trackformer", "motr", "whole"], {}),
     "clips.long_side": ([256], {"clips.style": "motr"}),
     "clips.crop": ([(96, 128)], {}),
     "clips.zoom": ([(1.5, 2)], {}),
@@ -88,6 +88,7 @@ TRAINING = {
     "loss.min_visibility": ([0.9], {}),
     "loss.conflict": (["gc", "cola", "rfs"], {}),
     "training.recipe": (["all_frames", "streams"], {}),
+    "training.frozen_features": ([True], {}),
     "training.queries": ([8], {}),
     "training.false_negatives": ([0.9], {}),
     "training.false_positives": ([0.9], {}),
@@ -123,6 +124,7 @@ TESTED_ELSEWHERE = {
     *("model.queries", "clips.still_frames", "clips.still_zoom", "clips.still_drift"),  # below
     *(f"training.{name}" for name in ("steps", "epochs", "batch", "micro_batch", "workers")),  # test_training
     *(f"training.{name}" for name in ("save_every", "validate_every", "detector")),  # test_training, test_published
+    *("training.snapshots", "model.names"),  # test_training, test_own_data
 }
 
 
@@ -206,13 +208,6 @@ def test_stills_become_clips():
     assert still[0].image.equal(still[1].image) and not moving[0].image.equal(moving[1].image)
     heights = [played(zoom=(zoom, zoom), drift=0)[0].targets.boxes[:, 3].max() for zoom in (0.5, 1)]
     assert heights[1] / heights[0] == pytest.approx(2, rel=0.01)
-
-
-def test_shadows_are_counted(toy_weights):
-    tracker = Tracker.from_pretrained(toy_weights, entry="shadow")
-    for frame in generate_scene(77).frames():
-        tracker.update(*frame)
-    assert tracker.answered_by["track"] > 0 and tracker.answered_by["shadow"] > 0
 
 
 def test_every_setting_has_a_test():

@@ -19,6 +19,7 @@ from mqsmot.model.network import Network
 from mqsmot.model.queries import Kind, Queries
 from mqsmot.model.trunks import under
 from mqsmot.presets import TOY
+from mqsmot.tracking.feature_cache import FeatureCache
 from mqsmot.training.denoising import denoising_queries
 from mqsmot.training.loop import train
 from mqsmot.training.processes import Team
@@ -172,3 +173,16 @@ def test_the_thesis_preset_takes_steps_on_real_frames(data_root, tmp_path):
     assert set(record.losses[-1]) == {"step", "class", "box", "denoising", "proposals", "prediction"}
     assert all(weight.isfinite().all() for weight in network.parameters())
     assert network.decoder.locate[0].layers[-1].weight.any()  # it starts at zero
+
+
+def test_cached_features_train_like_fresh_ones(sources, tmp_path, monkeypatch, fp32):
+    frozen = {"training.frozen_features": True, "training.steps": 4, "training.snapshots": 1, "training.averaging": 0}
+    config = TOY.set({**frozen, "clips.style": "whole", "training.optimiser": "adamw"})
+    _, cached = train(config, sources, tmp_path / "cached", cache=FeatureCache(tmp_path / "features"))
+    monkeypatch.setattr("mqsmot.training.loop.is_cacheable", lambda _: False)
+    _, fresh = train(config, sources, tmp_path / "fresh")
+    assert list(tmp_path.glob("features/*")) and cached.losses[0] == pytest.approx(fresh.losses[0], rel=1e-2)
+
+    midway, final = (load_network(tmp_path / "cached" / name) for name in ("snapshot-1.safetensors", ""))
+    assert all(map(torch.equal, midway.neck.parameters(), final.neck.parameters()))
+    assert not all(map(torch.equal, midway.decoder.parameters(), final.decoder.parameters()))

@@ -9,7 +9,6 @@ import torch
 
 from mqsmot.data.scenes import generate_scene
 from mqsmot.evaluation import tuning
-from mqsmot.evaluation.feature_cache import FeatureCache, encoder_digest, evaluate_cached
 from mqsmot.evaluation.metrics import COMBINED
 from mqsmot.evaluation.tuning import search, tune
 from mqsmot.evaluation.validation import evaluate
@@ -19,6 +18,7 @@ from mqsmot.model.heads import ClassHead
 from mqsmot.model.network import Network
 from mqsmot.model.precision import has_fast_bf16
 from mqsmot.presets import TOY
+from mqsmot.tracking.feature_cache import FeatureCache, encoder_digest
 from mqsmot.tracking.tracker import Tracker
 
 SCENE = generate_scene(0, frames=5)
@@ -128,7 +128,7 @@ def test_a_full_disk_costs_only_time():
 
     tracker, cache = Tracker(network()), FeatureCache()
     with patch.object(Path, "write_bytes", half_written):
-        assert evaluate_cached(tracker, [SCENE], cache).equals(evaluate(tracker, [SCENE]))
+        assert evaluate(tracker, [SCENE], cache).equals(evaluate(tracker, [SCENE]))
     assert not list(cache.folder.iterdir())
 
 

@@ -15,8 +15,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from mqsmot.data.images import Frame, list_images, read_image, to_rgb
 from mqsmot.data.scenes import generate_scene
-from mqsmot.data.video import Frame, TruncatedVideo, Video, list_images, read_ahead, read_image, to_rgb
+from mqsmot.data.video import TruncatedVideo, Video, read_ahead
 from mqsmot.files import InputError
 from mqsmot.tracking.drawing import Painter, id_colour
 from mqsmot.tracking.video_writer import VideoWriter

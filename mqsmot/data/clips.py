@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Sample', 'frame_numbers', 'Clips', 'stack_images']
 
-# %% ../../nbs/data/09_clips.ipynb #59da090c
+# %% ../../nbs/data/09_clips.ipynb #f3f4229c
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from ..config import Config
-from .augmentation import Array, View, drift, random_crop, random_resize
+from .augmentation import Array, View, drift, random_crop, random_resize, whole_frame
 from .sequences import MotSequence
 from .splits import Source
 from .targets import Labels, Targets
@@ -42,7 +43,7 @@ def frame_numbers(rng: np.random.Generator, sequence: MotSequence, count: int, c
     numbers = [first + gap * position for position in range(count)]
     return (numbers[::-1], -gap) if clips.backwards and rng.uniform() < 0.5 else (numbers, gap)
 
-# %% ../../nbs/data/09_clips.ipynb #8073ca97
+# %% ../../nbs/data/09_clips.ipynb #162517cd
 class Clips(Dataset[list[Sample]]):
     "The frames that each slot holds in each step: `clips[step, slot]`."
 
@@ -68,7 +69,6 @@ class Clips(Dataset[list[Sample]]):
         clip = int(np.searchsorted(self._ends[slot], step, side="right"))
         chosen = self._playlists[slot, clip]
         sequence, labels, length = self.sequences[chosen], self._labels[chosen], int(self._lengths[chosen])
-        assert sequence.read_frame is not None
 
         rng = np.random.default_rng([self.config.training.seed, slot, clip])
         numbers, gap = frame_numbers(rng, sequence, length, self.config)
@@ -78,23 +78,31 @@ class Clips(Dataset[list[Sample]]):
         motion, samples = self.config.motion, []
         for at in positions:
             targets, frame = labels.targets(numbers[at], views[at]), numbers[at]
-            remembered = motion.memory if at == 0 and motion.model == "tpm" and motion.pseudo_histories else 0
+            remembered = motion.memory if at == 0 and motion.invents_histories else 0
             past = labels.trajectories(
                 targets.ids, [frame - back * gap for back in range(remembered, 0, -1)], views[at]
             )
             name = f"{sequence.name}, frame {sequence.first - 1 + frame}"
-            samples.append(Sample(views[at].image(sequence.read_frame(frame)), targets, dt, at, name, past))
+            samples.append(self.sample(sequence, frame, views[at], targets, dt, at, name, past))
         return samples
 
+    def sample(self, sequence: MotSequence, frame: int, view: View, *facts: Any) -> Sample:
+        "The picture, and with it the other fields of a `Sample`."
+        assert sequence.read_frame is not None
+        return Sample(view.image(sequence.read_frame(frame)), *facts)
+
     def _views(self, rng: np.random.Generator, sequence: MotSequence, boxes: Array, length: int) -> list[View]:
-        assert sequence.size is not None
-        clips, still, (width, height) = self.config.clips, sequence.length == 1, sequence.size
+        assert sequence.read_frame is not None
+        width, height = size = sequence.size or sequence.read_frame(1).shape[1::-1]  # CrowdHuman states no sizes
+        clips, still = self.config.clips, sequence.length == 1
+        if clips.style == "whole":
+            return [whole_frame((width, height), self.config.tracking.fit(height, width))] * length
         if clips.style == "crops":
             zoom = np.exp(rng.uniform(*np.log(clips.still_zoom if still else clips.zoom)))
             scale = zoom * self.config.tracking.fit(height, width)[1] / width
-            view = random_crop(rng, np.array(sequence.size), scale, boxes, clips)
+            view = random_crop(rng, np.array(size), scale, boxes, clips)
         else:
-            view = random_resize(rng, np.array(sequence.size), clips)
+            view = random_resize(rng, np.array(size), clips)
         return drift(rng, view, length, clips.still_drift if still else clips.drift)
 
 

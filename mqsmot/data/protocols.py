@@ -32,14 +32,15 @@ def choose_protocol(truth: pd.DataFrame, name: str = "") -> str:
         return "mot20" if "mot20" in name.lower() else "mot17"
     return "plain"
 
-# %% ../../nbs/data/02_protocols.ipynb #089fc9a3
+# %% ../../nbs/data/02_protocols.ipynb #7c7b4149
 def mark(truth: pd.DataFrame, protocol: str) -> pd.DataFrame:
     "Add the columns `counted` and `ignored`, and set an unknown class or visibility to 1."
     if protocol not in PROTOCOLS:
         raise InputError(f"unknown protocol {protocol!r}: choose one of {', '.join(PROTOCOLS)}")
     has_classes = protocol != "mot15"
     classes = truth["class"].where((truth["class"] != UNKNOWN) & has_classes, PEDESTRIAN)
-    visibility = truth["visibility"].where(truth["visibility"].between(0, 1) & has_classes, 1.0)
+    has_visibility = has_classes and (truth["visibility"] > 0).any()  # some tools fill the column with zeros
+    visibility = truth["visibility"].where(truth["visibility"].between(0, 1) & has_visibility, 1.0)
     counted = truth["score"] != 0
     ignored = ~counted
     if DISTRACTORS[protocol]:

@@ -6,7 +6,7 @@
 __all__ = ['FrameReader', 'DEFAULT_FPS', 'ImageFiles', 'MotSequence', 'half_range', 'find_sequences', 'check_names', 'footage',
            'distinct']
 
-# %% ../../nbs/data/04_sequences.ipynb #11bc8a0c
+# %% ../../nbs/data/04_sequences.ipynb #1eeb51b3
 import configparser
 import hashlib
 import os
@@ -23,9 +23,10 @@ import pandas as pd
 from numpy.typing import NDArray
 from PIL import Image
 
+from .images import Frame, list_images, read_image
 from .labels import read_mot, read_text, refuse_rows
 from .protocols import choose_protocol, mark
-from .video import Frame, Video, is_video, list_images, read_image
+from .video import Video, is_video
 from ..files import InputError, cache_folder
 
 # %% ../../nbs/data/04_sequences.ipynb #90acc1d6
@@ -211,7 +212,7 @@ def _load(path: Path, protocol: str | None, labels_only: bool) -> MotSequence:
         length = length or int(truth["frame"].to_numpy().max(initial=0))
     return MotSequence(name, length, fps, size, truth, protocol or "plain", read, str(path.resolve()), 1, open_ended)
 
-# %% ../../nbs/data/04_sequences.ipynb #59c085e9
+# %% ../../nbs/data/04_sequences.ipynb #ad6d4b12
 def _is_sequence(folder: Path) -> bool:
     return any((folder / sign).exists() for sign in ("seqinfo.ini", "img1", *_LABELS))
 
@@ -237,6 +238,8 @@ def find_sequences(path: Path | str, protocol: str | None = None, labels_only: b
     path = Path(os.path.abspath(path))  # noqa: PTH100 (a link keeps its own name)
     if not path.exists():
         raise InputError(f"{path}: no such file or folder")
+    if path.suffix.lower() == ".zip":
+        raise InputError(f"{path}: unpack the archive, and name its folder")
     for inside in (*_LABELS, "img1"):  # a piece of a sequence stands for the whole
         if path.match(inside):
             path = path.parents[inside.count("/")]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Source', 'Split', 'read_split']
 
-# %% ../../nbs/data/06_splits.ipynb #d1a3eae4
+# %% ../../nbs/data/06_splits.ipynb #81c6acfa
 import logging
 import os
 import tomllib
@@ -15,7 +15,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from .labels import read_text
+from .labels import MAX_OBJECTS, read_text
 from .sequences import ImageFiles, MotSequence, check_names, distinct, find_sequences, footage, half_range
 from .stills import read_coco, read_odgt
 from ..files import InputError
@@ -88,7 +88,7 @@ def _listed_entries(path: Path) -> tuple[list[_Entry], list[_Entry]]:
         entries[role] = [_listed_entry(f"{path}, [[{role}]] {n}", table, root) for n, table in enumerate(tables, 1)]
     return entries["train"], entries["validate"]
 
-# %% ../../nbs/data/06_splits.ipynb #bf17591a
+# %% ../../nbs/data/06_splits.ipynb #be80c054
 _Piece = tuple[str, MotSequence]  # the footage, and what was cut from it
 _STILLS = {".json": read_coco, ".odgt": read_odgt}
 
@@ -116,6 +116,25 @@ def _labelled(path: Path, training: bool) -> list[MotSequence]:
     return labelled
 
 
+def _check_boxes(sequence: MotSequence) -> None:
+    "Refuse labels that cannot belong to these frames. Training on them would run, and learn nothing."
+    if sequence.truth is None or sequence.size is None or sequence.length == 1:
+        return
+    boxes, (width, height) = sequence.truth[sequence.truth["counted"]], sequence.size
+    if (boxes[["width", "height"]].max(axis=1) <= 1).mean() > 0.5:
+        raise InputError(
+            f"{sequence.origin}: most boxes are at most 1 wide and high; give them in pixels, not fractions"
+        )
+    outside = ~boxes["left"].between(-boxes["width"], width) | ~boxes["top"].between(-boxes["height"], height)
+    if outside.mean() > 0.2:
+        raise InputError(
+            f"{sequence.origin}: {outside.mean():.0%} of the boxes lie outside the {width} x {height} frames; "
+            "were they drawn on another size, or on a turned picture?"
+        )
+    if len(boxes) and boxes["frame"].value_counts().max() > MAX_OBJECTS:
+        raise InputError(f"{sequence.origin}: a frame has more than the limit of {MAX_OBJECTS} objects")
+
+
 def _load(entry: _Entry, training: bool) -> list[_Piece]:
     path = entry.path
     if read_stills := _STILLS.get(path.suffix.lower()):
@@ -130,6 +149,7 @@ def _load(entry: _Entry, training: bool) -> list[_Piece]:
     for _, piece in pieces:
         if piece.read_frame is None:
             raise InputError(f"{piece.origin} has labels but no frames")
+        _check_boxes(piece)
     if not any(piece.truth is not None and piece.truth["counted"].any() for _, piece in pieces):
         raise InputError(f"{path}: no usable labels: there are no boxes, or all have 0 in the seventh column")
     return pieces

@@ -16,7 +16,7 @@ from ..data.protocols import DISTRACTORS
 from ..data.sequences import MotSequence
 from .metrics import corners_and_areas, off_distractors, overlaps
 
-# %% ../../nbs/evaluation/06_errors.ipynb #db9d82c8
+# %% ../../nbs/evaluation/06_errors.ipynb #90b47314
 VERDICTS = ["found", "switched", "misplaced", "missed", "false"]
 
 
@@ -30,20 +30,21 @@ def _judge(sequence: MotSequence, tracks: pd.DataFrame) -> Iterator[pd.DataFrame
         iou, true, found = iou[true["counted"]][:, kept], true[true["counted"]], found[kept]
 
         verdict, false = np.full(len(true), "missed", object), np.ones(len(found), bool)
+        partners = np.full(len(true), np.nan)
         for row, column in zip(*linear_sum_assignment(iou + (iou >= 0.5), maximize=True), strict=True):
             person, partner = true["id"].iloc[row], found["id"].iloc[column]
             if iou[row, column] >= 0.5:
                 verdict[row] = "found" if last_partner.get(person, partner) == partner else "switched"
-                last_partner[person] = partner
+                last_partner[person] = partners[row] = partner
             elif iou[row, column] >= 0.2:
                 verdict[row] = "misplaced"
             false[column] = verdict[row] == "missed"
-        yield true.assign(verdict=verdict)
+        yield true.assign(verdict=verdict, partner=partners)
         yield found[false].assign(verdict="false", visibility=np.nan)
 
 
 def verdicts(sequences: Iterable[MotSequence], tracks: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
-    "A row for each true box and each false one, with its `sequence` and its `verdict`."
+    "A row for each true box and each false one, with its `sequence`, its `verdict` and the id of its `partner`."
     judged = (pd.concat(_judge(each, tracks[each.name])).assign(sequence=each.name) for each in sequences)
     return pd.concat(judged, ignore_index=True)
 

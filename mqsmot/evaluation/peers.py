@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DetrWithOcSort', 'deformable_detr']
 
-# %% ../../nbs/evaluation/13_peers.ipynb #527ee546
+# %% ../../nbs/evaluation/13_peers.ipynb #540752cd
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from transformers import (
 from ..config import ModelConfig
 from ..model.precision import best_device
 from ..model.trunks import DETR_REPOSITORY, DETR_REVISION
-from ..tracking.tracker import Tracks
+from ..tracking.results import Tracks
 
 # %% ../../nbs/evaluation/13_peers.ipynb #e9894c62
 class DetrWithOcSort:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['demo_in_1080p', 'compare_tracking', 'compare_tuning']
 
-# %% ../../nbs/evaluation/14_tracker_speed.ipynb #d5175281
+# %% ../../nbs/evaluation/14_tracker_speed.ipynb #658cb141
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -18,15 +18,16 @@ import torch
 from PIL import Image
 
 from ..data.demo import DEMO_CLIP
+from ..data.images import Frame
 from ..data.protocols import mark
 from ..data.sequences import find_sequences
-from ..data.video import Frame, Video
-from .feature_cache import FeatureCache
+from ..data.video import Video
 from .peers import DetrWithOcSort
 from .timing import Comparison, Job, floor, in_fp32, in_turns
 from .tuning import tune
 from .validation import to_table
 from ..model.precision import best_device, has_fast_bf16
+from ..tracking.feature_cache import FeatureCache
 from ..tracking.footage import Footage
 from ..tracking.to_files import track_footage
 from ..tracking.tracker import Tracker

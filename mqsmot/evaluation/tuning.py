@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['THRESHOLDS', 'TUNED', 'Settings', 'Tuning', 'search', 'tune']
 
-# %% ../../nbs/evaluation/05_tuning.ipynb #1a69b161
+# %% ../../nbs/evaluation/05_tuning.ipynb #4a98bedd
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,11 +20,14 @@ from sqlalchemy.exc import SQLAlchemyError
 from tqdm.auto import tqdm
 
 from ..data.sequences import MotSequence, check_names
-from .feature_cache import FeatureCache, digest, encoder_digest, evaluate_cached, source_digest
 from .metrics import COMBINED
+from .validation import evaluate
 from ..files import InputError, atomic
+from ..fingerprints import digest, module_digests
 from ..model.checkpoints import SHIPPED_WEIGHTS, WEIGHTS_NAME, read_tensors, write_tensors
-from ..tracking.tracker import Tracker, Tracks
+from ..tracking.feature_cache import FeatureCache, encoder_digest
+from ..tracking.results import Tracks
+from ..tracking.tracker import Tracker
 
 # %% ../../nbs/evaluation/05_tuning.ipynb #ceb73f42
 THRESHOLDS = ("detect", "keep", "revive")
@@ -56,7 +59,7 @@ class Tuning:
             f"HOTA {self.hota:.2f} ({change}), tuned on these same frames: expect less on others"
         )
 
-# %% ../../nbs/evaluation/05_tuning.ipynb #6216c3f6
+# %% ../../nbs/evaluation/05_tuning.ipynb #9ef7ef27
 class _Runaway(Exception):
     pass
 
@@ -80,18 +83,16 @@ class _BoundedTracker(Tracker):
 def _try(tracker: Tracker, settings: Settings, sequences: list[MotSequence], cache: FeatureCache) -> float | None:
     bounded = _BoundedTracker(tracker, settings, [sequence.truth for sequence in sequences])
     try:
-        return float(evaluate_cached(bounded, sequences, cache).at[COMBINED, "HOTA"])
+        return float(evaluate(bounded, sequences, cache).at[COMBINED, "HOTA"])
     except _Runaway:
         return None
 
-# %% ../../nbs/evaluation/05_tuning.ipynb #558512c2
-_SCORING_SOURCE = source_digest("boxes.py", "motion/*.py", "tracking/life_cycle.py", "evaluation/metrics.py")
-
-
+# %% ../../nbs/evaluation/05_tuning.ipynb #0f02bd82
 def _study_name(tracker: Tracker, sequences: list[MotSequence], cache: FeatureCache, seed: int) -> str:
     fixed = tracker.network.config.set({f"tracking.{name}": 0 for name in TUNED})
     data = [digest(each.protocol, cache.facts(each), pd.DataFrame(each.truth).to_csv()) for each in sequences]
-    return digest(_SCORING_SOURCE, encoder_digest(tracker), fixed, sorted(data), seed)
+    weights = (tensor.cpu().double().numpy() for tensor in tracker.network.state_dict().values())
+    return digest(module_digests("evaluation.tuning"), encoder_digest(tracker), fixed, sorted(data), seed, *weights)
 
 
 @contextmanager
@@ -168,7 +169,7 @@ def _save(result: Tuning, source: Path, evidence: dict[str, Any]) -> None:
     record = {name: getattr(result, name) for name in ("settings", "hota", "previous", "previous_hota")}
     write_tensors(result.path, tensors, {**header, "tuning": [*header.get("tuning", []), {**record, **evidence}]})
 
-# %% ../../nbs/evaluation/05_tuning.ipynb #a25c4b1c
+# %% ../../nbs/evaluation/05_tuning.ipynb #6245b1bd
 def tune(
     weights: Path | None,
     sequences: list[MotSequence],
@@ -184,7 +185,7 @@ def tune(
     contents = _contents(source)
 
     previous = {name: getattr(tracker.config, name) for name in TUNED}
-    previous_hota = float(evaluate_cached(tracker, sequences, cache, progress=True).at[COMBINED, "HOTA"])
+    previous_hota = float(evaluate(tracker, sequences, cache, progress=True).at[COMBINED, "HOTA"])
     table = search(tracker, sequences, cache, trials, seed)
     candidates = [{**previous, "HOTA": previous_hota}, *table.dropna().to_dict("records")]
     best = max(candidates, key=lambda row: row["HOTA"])  # the first of equals

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Colour', 'id_colour', 'Painter']
 
-# %% ../../nbs/tracking/03_drawing.ipynb #12e3936c
+# %% ../../nbs/tracking/03_drawing.ipynb #637c91e7
 import colorsys
 from collections import deque
 from functools import lru_cache
@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from ..data.video import to_rgb
+from ..data.images import to_rgb
 from ..files import InputError
 
 # %% ../../nbs/tracking/03_drawing.ipynb #6f2a6dbc

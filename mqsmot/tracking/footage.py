@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Footage', 'find_footage']
 
-# %% ../../nbs/tracking/05_footage.ipynb #b2eee19a
+# %% ../../nbs/tracking/05_footage.ipynb #7eed2666
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..data.images import Frame
 from ..data.sequences import find_sequences
-from ..data.video import Frame, Video
+from ..data.video import Video
 from ..files import InputError
 
 # %% ../../nbs/tracking/05_footage.ipynb #9d2dac54

@@ -5,14 +5,15 @@
 # %% auto #0
 __all__ = ['track_footage']
 
-# %% ../../nbs/tracking/05_to_files.ipynb #3c57f9a4
+# %% ../../nbs/tracking/05_to_files.ipynb #785a6fb3
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 from tqdm.auto import tqdm
 
+from ..data.images import Frame
 from ..data.labels import format_mot, mot_rows
-from ..data.video import Frame, read_ahead
+from ..data.video import read_ahead
 from ..files import InputError
 from .drawing import Painter
 from .footage import Footage

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['VideoWriter']
 
-# %% ../../nbs/tracking/04_video_writer.ipynb #bf9faf59
+# %% ../../nbs/tracking/04_video_writer.ipynb #2733a2db
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,7 +17,7 @@ import av
 import numpy as np
 from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, VideoReformatter
 
-from ..data.video import Frame, to_rgb
+from ..data.images import Frame, to_rgb
 from ..files import InputError, atomic
 
 # %% ../../nbs/tracking/04_video_writer.ipynb #38d3aa60

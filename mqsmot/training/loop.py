@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Validate', 'train']
 
-# %% ../../nbs/training/11_loop.ipynb #5182fd3d
+# %% ../../nbs/training/11_loop.ipynb #6a4503e6
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -19,14 +20,17 @@ from ..config import Config, TrainingConfig
 from ..data.clips import Clips, Sample
 from ..data.splits import Source
 from ..files import InputError
+from ..model.checkpoints import save_network
 from ..model.network import Network
 from ..model.precision import best_device
+from ..tracking.feature_cache import FeatureCache
+from .cached_clips import CachedClips, is_cacheable
 from .processes import join_team
 from .run_folder import Record, describe_hardware, is_saved, open_run, save_run
 from .start import data_fingerprint, settle, starting_network
 from .trainer import Trainer
 
-# %% ../../nbs/training/11_loop.ipynb #f58d5647
+# %% ../../nbs/training/11_loop.ipynb #0696d9aa
 Validate = Callable[[Network], dict[str, float]]
 
 
@@ -34,7 +38,8 @@ def _batches(clips: Clips, trainer: Trainer) -> DataLoader[list[Sample]]:
     "This process's slots in each remaining step."
     config = trainer.config
     indices = [[(step, slot) for slot in trainer.tracks] for step in range(trainer.steps_done, config.steps)]
-    return DataLoader(clips, batch_sampler=indices, collate_fn=list, num_workers=config.workers)
+    workers = 0 if isinstance(clips, CachedClips) else config.workers  # the network stays in this process
+    return DataLoader(clips, batch_sampler=indices, collate_fn=list, num_workers=workers)
 
 
 def _due(step: int, every: int, config: TrainingConfig) -> bool:
@@ -68,15 +73,23 @@ def _run(trainer: Trainer, clips: Clips, record: Record, folder: Path, validate:
             recent.append(trainer.backward(batch))
             trainer.update()
             bar.update()
+            for number in range(1, config.snapshots + 1):
+                if team.rank == 0 and trainer.steps_done == math.ceil(number * config.steps / (config.snapshots + 1)):
+                    save_network(trainer.averaged, folder / f"snapshot-{number}.safetensors")
             if any(_due(trainer.steps_done, every, config) for every in (config.save_every, config.validate_every)):
                 losses = pd.DataFrame(team.gather(pd.DataFrame(recent).mean())).sum()
                 record.losses.append({"step": trainer.steps_done, **losses.round(4).to_dict()})
                 recent.clear()
                 checkpoint()
 
-# %% ../../nbs/training/11_loop.ipynb #671c2f4b
+# %% ../../nbs/training/11_loop.ipynb #154a38a1
 def train(
-    config: Config, sources: list[Source], folder: Path, validate: Validate | None = None, weights: Path | None = None
+    config: Config,
+    sources: list[Source],
+    folder: Path,
+    validate: Validate | None = None,
+    weights: Path | None = None,
+    cache: FeatureCache | None = None,
 ) -> tuple[Network, Record]:
     "Train on `sources`, from `weights` if given, into `folder`. An interrupted run in `folder` is continued."
     config, device = settle(config, sources), best_device()
@@ -86,11 +99,16 @@ def train(
     with join_team(device) as team:
         if team.size > config.training.batch:
             raise InputError(f"{team.size} processes cannot share a training.batch of {config.training.batch}")
-        trainer = Trainer(network.to(device), team)
+        network.to(device)
+        if is_cacheable(config):
+            clips = CachedClips(sources, network, cache or FeatureCache())
+        trainer = Trainer(network, team)
         if len(set(team.gather(int(state["steps_done"]) if state else 0))) > 1:
             raise InputError(f"the processes see different checkpoints in {folder}; it must be on a shared file system")
         if state:
             trainer.load(state)
+        elif weights and validate and team.rank == 0:  # the score to beat
+            record.validation.append({"step": 0, **validate(trainer.averaged)})
         record.processes = team.size
         _run(trainer, clips, record, folder, validate)
     return trainer.averaged, record

@@ -35,7 +35,7 @@ def rate_factor(step: int, config: TrainingConfig) -> float:
         return rising
     return rising * (0.1 if config.schedule == "drop" else (1 - progress) / (1 - config.decay_from))
 
-# %% ../../nbs/training/06_optimiser.ipynb #9b40e057
+# %% ../../nbs/training/06_optimiser.ipynb #c224bf5e
 class Optimiser:
     "Clips the gradients and updates the weights at the scheduled rate."
 
@@ -67,9 +67,12 @@ class Optimiser:
         if self._flat:
             self._parts.append(torch.optim.Muon(groups(self._flat), adjust_lr_fn="match_rms_adamw", **settings))
 
+    def clip(self) -> Tensor:
+        "Scale the gradients down to `max_gradient`. Returns the norm that they had."
+        return nn.utils.clip_grad_norm_(self.parameters, self.config.max_gradient)
+
     def step(self, step: int) -> None:
         "Apply the gradients, then clear them."
-        nn.utils.clip_grad_norm_(self.parameters, self.config.max_gradient, error_if_nonfinite=True)
         for weight, flat in self._flat.items():
             flat.grad = None if weight.grad is None else weight.grad.reshape(flat.shape)
         for part in self._parts:

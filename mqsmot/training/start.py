@@ -67,7 +67,7 @@ def data_fingerprint(sources: list[Source]) -> str:
         digest.update(pd.util.hash_pandas_object(labels, index=False).to_numpy().tobytes())
     return digest.hexdigest()[:16]
 
-# %% ../../nbs/training/10_start.ipynb #6addbf67
+# %% ../../nbs/training/10_start.ipynb #9eb7d8b4
 def inherit(network: Network, weights: Path) -> str:
     "Give `network` the saved `weights`. Returns their fingerprint."
     tensors, earlier = read_weights(weights)
@@ -78,6 +78,7 @@ def inherit(network: Network, weights: Path) -> str:
         saved, tensors[name] = tensors[name], own[name].clone()
         if saved.shape[1:] != own[name].shape[1:]:
             raise InputError(f"{weights} does not fit these settings: it is {earlier.model.width} wide")
+        tensors[name][:] = saved.float().mean(0)
         for number in set(before) & set(now):
             tensors[name][now.index(number)] = saved[before.index(number)]
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Losses', 'Slot', 'play_frame', 'collective_average', 'play']
 
-# %% ../../nbs/training/05_step.ipynb #97fcb782
+# %% ../../nbs/training/05_step.ipynb #7a242ee9
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..config import DenoisingConfig
-from ..data.clips import Sample, stack_images
+from ..data.clips import Sample
 from ..model.neck import Features
 from ..model.network import Network
 from ..model.precision import fast_precision
@@ -21,6 +21,7 @@ from ..model.queries import Kind, Queries
 from ..model.tracks import Guidance, TrackState
 from ..motion.base import Forecast
 from ..tracking.life_cycle import elapse
+from .cached_clips import encode
 from .denoising import add_noise, denoising_queries
 from .losses import decoder_losses, proposal_loss
 from .matching import match, rows_of
@@ -88,7 +89,7 @@ def play_frame(
                 slot.tracks = give_past(slot.tracks, sample, motion, network.history_noise, config, slot.rng)
     return losses
 
-# %% ../../nbs/training/05_step.ipynb #61facb31
+# %% ../../nbs/training/05_step.ipynb #fb7544d2
 def collective_average(frames: list[Losses], objects: list[int]) -> Losses:
     "One clip's losses, from those of its frames."
     weights = [max(count, 1) / max(sum(objects), 1) for count in objects]
@@ -109,7 +110,7 @@ def play(network: Network, guidance: Guidance, slots: Sequence[Slot]) -> list[Lo
         samples = [replace(each, targets=each.targets.to(device), past=each.past.to(device)) for each in samples]
         # A context for each frame: autocast keeps the weights it has cast, with or without their gradient.
         with torch.set_grad_enabled(learn), fast_precision(device):
-            features = network.encode(stack_images(samples).to(device), features)
+            features = encode(network, samples, features)
             losses.append(play_frame(network, guidance, slots, samples, features, learn))
     clips = []
     for slot, frames in zip(slots, zip(*losses[first_learned:], strict=True), strict=True):

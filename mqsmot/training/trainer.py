@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['micro_batches', 'Trainer']
 
-# %% ../../nbs/training/08_trainer.ipynb #26191ac7
+# %% ../../nbs/training/08_trainer.ipynb #13ae3215
 from collections import ChainMap, defaultdict
 from copy import deepcopy
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..data.clips import Sample
 from ..files import InputError
-from ..model.network import Network
+from ..model.network import FEATURE_PARTS, Network
 from ..model.tracks import Guidance, TrackState
 from ..model.trunks import under
 from ..motion.base import StayInPlace
@@ -32,12 +32,15 @@ def micro_batches(slots: list[Slot], most: int) -> list[list[Slot]]:
         by_size[slot.samples[0].image.shape].append(slot)
     return [alike[start : start + most] for alike in by_size.values() for start in range(0, len(alike), most)]
 
-# %% ../../nbs/training/08_trainer.ipynb #a8ca356d
+# %% ../../nbs/training/08_trainer.ipynb #2273a20a
 class Trainer:
     "A network with its optimiser, its averaged copy and the tracks of its slots."
 
     def __init__(self, network: Network, team: Team):
         self.network, self.team, self.config = network.train(), team, network.config.training
+        for name, weight in network.named_parameters():
+            if self.config.frozen_features and name.startswith(FEATURE_PARTS):
+                weight.requires_grad_(False)
         self.averaged = deepcopy(network) if self.config.averaging else network
         self.optimiser = Optimiser(network, self.config)
         self.steps_done = 0
@@ -75,6 +78,9 @@ class Trainer:
             (torch.stack(totals).sum() / self.config.batch).backward()
         self.tracks = {number: slot.tracks for number, slot in zip(self.tracks, slots, strict=True)}
         self.team.sum_gradients(self.optimiser.parameters)
+        if not self.optimiser.clip().isfinite():
+            names = "; ".join(slot.samples[-1].name for slot in slots)
+            raise InputError(f"the gradients are not finite in step {self.steps_done + 1}, on {names}")
         if self.network.config.motion.model == "tpm":
             by_slot = self.team.gather({number: slot.evidence for number, slot in zip(self.tracks, slots, strict=True)})
             learn_from([each for _, frames in sorted(ChainMap(*by_slot).items()) for each in frames], self.network)

@@ -11,10 +11,10 @@ from mqsmot.data.video import Video
 from mqsmot.evaluation.peers import DetrWithOcSort
 from mqsmot.evaluation.thesis_speed import TIMED, compare_frame, compare_step
 from mqsmot.evaluation.tracker_speed import compare_tuning, demo_in_1080p
+from mqsmot.evaluation.workloads import at_size
 
 pytestmark = pytest.mark.slow
-SMALL = TIMED.set({"model.encoder_layers": 1, "model.decoder_layers": 1, "model.queries": 30, "clips.crop": (96, 160)})
-SMALL = SMALL.set({"tracking.image_size": (96, 160)})
+SMALL = at_size(TIMED.set({"model.encoder_layers": 1, "model.decoder_layers": 1, "model.queries": 30}), 160)
 
 
 def test_the_peer_follows_people():

@@ -7,9 +7,10 @@ import torch
 from torch.testing import assert_close
 
 from mqsmot.boxes import refine_relative
-from mqsmot.data.scenes import generate_scene, write_sequence
-from mqsmot.evaluation.motion_benchmark import benchmark, split
+from mqsmot.data.scenes import generate_scene
 from mqsmot.files import InputError
+from mqsmot.lab.datasets import Data
+from mqsmot.measurements.motion import METHODS, Plan, contest
 from mqsmot.motion.base import StayInPlace
 from mqsmot.motion.fitting import Task, fit_filter, fit_kalman, trajectories_of
 from mqsmot.motion.histories import pseudo_history
@@ -278,47 +279,10 @@ def test_fitting_the_aspect_helps_when_it_changes():
     assert (free - windows.truth)[:, 2].abs().mean() < 0.6 * (plain - windows.truth)[:, 2].abs().mean()
 
 
-PLAN = """
-deviation = 0.02
-drop = 0.1
-steps = 5
-windows = 100
-tasks = [[1, 2]]
-updates = 40
-width = 32
-data.toy = {fit = ["a*"], tune = ["a1"], score = ["b*"]}
-"""
-
-
-def test_benchmark_runs_and_resumes(tmp_path):
-    for seed, name in enumerate(["a0", "a1", "b0"]):
-        write_sequence(generate_scene(seed, frames=20), tmp_path / "toy" / name)
-    plan, scores = tmp_path / "splits.toml", tmp_path / "sequences.csv"
-    plan.write_text(PLAN)
-    means = benchmark(tmp_path, tmp_path).set_index("method")["spacing 1 ahead 2"]
+def test_the_contest():
+    plan = Plan(deviation=0.02, steps=5, windows=100, tasks=((1, 2),), updates=40, width=32)
+    found = {method: contest(Data("MOT17", "generated"), method, plan, matched=True) for method in METHODS}
+    means = pd.Series({method: each["overlaps"]["spacing 1 ahead 2"] for method, each in found.items()})
     assert means.nunique() == 7
     assert min(means["Kalman fitted"], means["TPM relative with GIoU loss"]) > means["stay in place"]
-
-    rows = pd.read_csv(scores)
-    assert set(rows["sequence"]) == {"b0"}
-    rows.loc[0, "spacing 1 ahead 2"] = 2  # shows that finished rows are not redone
-    rows[:-1].to_csv(scores, index=False)
-    assert benchmark(tmp_path, tmp_path)["spacing 1 ahead 2"].tolist() == [2, *means[1:]]
-
-    for edited, message in [("drop = 0.2", "another plan"), ("drop = 2", "drop: "), ("drop =", "line 3")]:
-        plan.write_text(PLAN.replace("drop = 0.1", edited))
-        with pytest.raises(InputError, match=message):
-            benchmark(tmp_path, tmp_path)
-
-
-def test_scored_sequences_are_never_fitted_or_tuned_on(tmp_path):
-    a, b, c = (tmp_path / name for name in "abc")
-    for folder in (a, b, c):
-        folder.mkdir()
-    patterns = {"fit": ["a", "b"], "tune": ["b", "c"], "score": ["c"]}
-    assert split(tmp_path, patterns, tune=False) == ([a, b], [c])
-    assert split(tmp_path, patterns, tune=True) == ([a], [b])
-    with pytest.raises(InputError, match="both fitted and scored"):
-        split(tmp_path, patterns | {"fit": ["*"]}, tune=False)
-    with pytest.raises(InputError, match="no sequences to fit"):
-        split(tmp_path / "missing", patterns, tune=False)
+    assert found["Kalman fitted"]["matcher"]["AssA"] > found["stay in place"]["matcher"]["AssA"]

@@ -44,7 +44,7 @@ def _can_run(job: Job) -> bool:
 def _borrows_thresholds(trial: Trial) -> bool:
     return trial.row.tuned and trial.run.config.training.seed > 0
 
-# %% ../../nbs/lab/08_grid.ipynb #1fc38792
+# %% ../../nbs/lab/08_grid.ipynb #5d7b1753
 @dataclass(frozen=True)
 class Grid:
     "Decides what must run, and runs it."
@@ -69,7 +69,7 @@ class Grid:
                 forced.add(trial.run)
         on_disk = {run for task in due for run in inputs_of(task.job)}
         for run in on_disk:
-            wanted[run].append(Evaluation())
+            wanted[run] += [Evaluation()] if run.data.hold_out else []
         runs = [
             Task(self.archive, run, tuple(dict.fromkeys(evaluations)), run in forced and self._is_forced(run))
             for run, evaluations in wanted.items()
@@ -97,7 +97,7 @@ class Grid:
             is_begun(self.archive, run) and all(Finished(run, folder, each).is_tracked() for each in evaluations)
         ):
             return True
-        return any(each.name not in done for each in evaluations)
+        return (weights and not evaluations) or any(each.name not in done for each in evaluations)
 
     def _threads(self, job: Job) -> int:
         alone = self.scale.name == "thesis" or (isinstance(job, Measurement) and job.timed)

@@ -17,7 +17,7 @@ from .datasets import DANCE, DRAWN_SIZE, MOT17, SPORTS, Data, has_frames
 from .runs import Evaluation, Run
 from ..presets import ABLATION, LITE, PAPER, THESIS, THESIS_DANCETRACK, THESIS_SPORTSMOT, TOY
 
-# %% ../../nbs/lab/04_scales.ipynb #0ed8af27
+# %% ../../nbs/lab/04_scales.ipynb #31501108
 @dataclass(frozen=True)
 class Budget:
     "The size of a scale's models, and how long they train."
@@ -45,16 +45,16 @@ _LAPTOP = LITE.set(
 )
 BUDGETS = {
     "toy": Budget(
-        TOY.set({"training.steps": 40, "training.learning_rate": 2e-3}), 300, TOY.set({"training.steps": 150}), (8, 8)
+        TOY.set({"training.steps": 30, "training.learning_rate": 2e-3}), 300, TOY.set({"training.steps": 150}), (5, 5)
     ),
-    "laptop": Budget(_LAPTOP, 800, _LAPTOP.set({"training.steps": 600, "training.save_every": 100}), (50, 20)),
+    "laptop": Budget(_LAPTOP, 800, _LAPTOP.set({"training.steps": 400, "training.save_every": 100}), (20, 20)),
     "thesis": Budget(ABLATION, 0, LITE, (50, 20)),
 }
 FINAL = {MOT17: THESIS, DANCE: THESIS_DANCETRACK, SPORTS: THESIS_SPORTSMOT}
 MAIN_COMPARISONS = ("table-5.5", "table-5.10", "table-5.15", "table-5.19", "paper-table-1")  # with several seeds
 DRAWN_FRAMES = 200  # scored in each drawn sequence
 
-# %% ../../nbs/lab/04_scales.ipynb #e2f9afcc
+# %% ../../nbs/lab/04_scales.ipynb #78c3bc7b
 class Trial(NamedTuple):
     "One row with one seed."
 
@@ -106,6 +106,20 @@ class Scale:
             for row in rows
             for seed in range(self.seeds if table in MAIN_COMPARISONS else 1)
         ]
+
+    def trial(self, table: str, row: str, data: str | None = None, seed: int = 0) -> Trial:
+        "One row of `table`; the first of that name, unless `data` names its data set."
+        trials = self.trials(table)
+        for trial in trials:
+            if (trial.row.name, trial.row.data, trial.run.config.training.seed, trial.row.snapshot) == (
+                row,
+                data or trial.row.data,
+                seed,
+                0,
+            ):
+                return trial
+        names = ", ".join(dict.fromkeys(repr(trial.row.name) for trial in trials))
+        raise InputError(f"{table} has no row {row!r} with seed {seed}; its rows are {names or 'not runs'}")
 
     def run(self, row: Row, seed: int = 0, cached: bool = False, data: Data | None = None) -> Run:
         "The training behind `row`."

@@ -23,7 +23,7 @@ from ..model.checkpoints import WEIGHTS_NAME
 from ..model.precision import best_device
 from ..training.run_folder import describe_hardware
 
-# %% ../../nbs/lab/06_tasks.ipynb #f9210adb
+# %% ../../nbs/lab/06_tasks.ipynb #83ed25c6
 def is_begun(archive: Archive, job: Job) -> bool:
     "Whether the work folder of `job` comes from today's code and data."
     path = archive.work(job) / "stamp.txt"
@@ -72,7 +72,7 @@ class Task:
 
     def _run(self, run: Run, folder: Path, record: Record) -> None:
         with chdir(run.data.root or "."):  # a published detector's path is relative to the data
-            training = train_run(run, folder, run.detector and self.archive.detector(run.detector))
+            training = train_run(run, folder, self.archive.detector(run.detector) if run.detector else None)
         if self.detector:
             save_detector(run, folder, self.archive.folder / "detectors" / f"{run.name}.safetensors")
         record |= {"finished": time.time(), "weights": file_digest(folder / WEIGHTS_NAME), "evaluations": {}}

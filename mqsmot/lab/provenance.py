@@ -13,7 +13,7 @@ from .records import Archive, Job, inputs_of
 from .runs import Run
 from .scales import Scale
 
-# %% ../../nbs/lab/10_provenance.ipynb #bdccf52b
+# %% ../../nbs/lab/10_provenance.ipynb #63e97c3a
 def stale_mark(archive: Archive, job: Job) -> str:
     "Words for a result that today's code did not make; none if it did."
     return "" if archive.is_current(job) else f"from other code ({archive.read(job)['commit']})"
@@ -35,7 +35,8 @@ def describe_recipe(config: Config) -> str:
 def _start(run: Run) -> str:
     features = "the shipped trunk and neck, frozen, and " if run.config.training.frozen_features else ""
     if run.detector:
-        return f"{features}a detector warmed up for {run.detector.config.training.steps} steps on the training frames"
+        origin = "the shipped decoder's layers" if run.detector.inherits else "random weights"
+        return f"{features}a detector warmed up from {origin} for {run.detector.config.training.steps} steps"
     published = run.config.model.trunk == "resnet50" and run.config.training.detector != "random"
     return features + ("a published COCO detector" if published else "random weights")
 

@@ -35,7 +35,7 @@ from ..training.loop import train
 from ..training.optimiser import seed_everything
 from ..training.run_folder import Record
 
-# %% ../../nbs/lab/03_runs.ipynb #e1e4cb14
+# %% ../../nbs/lab/03_runs.ipynb #b66f2bb1
 @dataclass(frozen=True)
 class Run:
     "What to train, on what, and from which other run's weights."
@@ -43,12 +43,13 @@ class Run:
     config: Config
     data: Data
     detector: "Run | None" = None
+    inherits: tuple[str, ...] = ()  # parts of the shipped weights to start from, besides any frozen features
 
     @property
     def name(self) -> str:
         defaults = Config().flat()
         changed = sorted((name, value) for name, value in self.config.flat().items() if value != defaults[name])
-        identity = digest(changed, self.data, self.detector and self.detector.name)[:10]
+        identity = digest(changed, self.data, self.detector and self.detector.name, self.inherits)[:10]
         return f"{self.data.name}-{self.config.model.base}-{identity}".lower()
 
 
@@ -66,7 +67,7 @@ class Evaluation:
         words += [f"{name}={count}" for name, count in (("snapshot", self.snapshot), ("trials", self.trials)) if count]
         return ",".join(words) or "default"
 
-# %% ../../nbs/lab/03_runs.ipynb #d66592e6
+# %% ../../nbs/lab/03_runs.ipynb #b7fb0488
 CACHE = FeatureCache()  # one for the process, which then reads each frame only once
 
 
@@ -76,8 +77,11 @@ def train_run(run: Run, folder: Path, detector: Path | None) -> Record:
     if config.training.frozen_features or detector:
         seed_everything(config.training.seed)
         network, start = Network(config), folder / "start.safetensors"
-        shipped = read_tensors(SHIPPED_WEIGHTS)[0] if config.training.frozen_features else {}
-        network.load_state_dict({name: each for name, each in shipped.items() if name.startswith(FEATURE_PARTS)}, False)
+        if config.training.frozen_features:
+            shipped = read_tensors(SHIPPED_WEIGHTS)[0]
+            for name, own in network.state_dict().items():
+                if name.startswith(FEATURE_PARTS + run.inherits):
+                    own.copy_(shipped[name][tuple(map(slice, own.shape))])
         network.load_state_dict(read_tensors(detector)[0] if detector else {}, strict=False)
         save_network(network, start)
     return train(config, load(run.data).train, folder, weights=start, cache=CACHE)[1]

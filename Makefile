@@ -1,11 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow export
+.PHONY: demo lab docs test test-slow export
 
-demo: .venv/has-mqsmot  ## track the bundled clip into runs/demo
+demo: .venv/has-mqsmot  ## track the bundled clip into runs/demo, then train and write one table at toy scale
 	$(BIN)/mqsmot track mqsmot/assets/demo.mp4 --out runs/demo --video
-	@echo "Watch runs/demo/demo.mp4"
+	$(BIN)/mqsmot reproduce table-5.10 --scale toy
+	@echo "Watch runs/demo/demo.mp4. The table above is in runs/toy/tables."
+
+lab: .venv/has-tools  ## JupyterLab, at the first guide
+	PATH="$(abspath $(BIN)):$$PATH" jupyter lab --LabApp.default_url=/lab/tree/nbs/guides/01_track_a_video.ipynb $(LAB_OPTIONS)
 
 test: .venv/has-tools  ## lint, types, the notebooks' own checks, and tests/ (which starts with the export check)
 	$(BIN)/ruff check .
@@ -14,13 +18,14 @@ test: .venv/has-tools  ## lint, types, the notebooks' own checks, and tests/ (wh
 	$(BIN)/nbdev-test --n-workers 0
 	$(BIN)/pytest -m "not slow"
 
-test-slow: .venv/has-tools  ## packaging, full-size models, and real data if $MQSMOT_DATA is set
+test-slow: .venv/has-tools  ## guides, experiments, packaging, full-size models, and real data if $MQSMOT_DATA is set
 	$(BIN)/pytest -m slow
 
 export: .venv/has-tools  ## after editing a notebook: format it, clean it, and write mqsmot/
 	$(BIN)/ruff format .
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
+	$(BIN)/python -c "from mqsmot.settings_page import *; print(settings_page())" > docs/configuration.md
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -20,13 +20,14 @@ from typing import Any
 
 from .files import InputError
 
-# %% ../nbs/cli.ipynb #d827f1d8
+# %% ../nbs/cli.ipynb #dcbf3762
 def _track(args: Namespace) -> None:
-    from mqsmot.tracking.footage import find_footage
+    from mqsmot.tracking.footage import find_footage, protect_inputs
 
-    if args.half and args.submission:
-        raise InputError("a submission needs whole sequences, not --half")
-    found = find_footage(args.source, args.out, args.video, args.half)  # bad input fails before PyTorch loads
+    if args.submission and (args.half or args.stride != 1):
+        raise InputError("a submission needs every frame, so neither --half nor --stride")
+    found = [footage.paced(args.stride, args.fps) for footage in find_footage(args.source, args.half)]
+    protect_inputs(found, args.out, args.video)  # bad input fails before PyTorch loads
 
     from mqsmot.config import parse_settings
     from mqsmot.tracking.to_files import track_footage
@@ -58,22 +59,18 @@ def _train(args: Namespace) -> None:
     from mqsmot.config import parse_settings
     from mqsmot.data.splits import read_split
     from mqsmot.evaluation.validation import validator
-    from mqsmot.model.checkpoints import WEIGHTS_NAME, read_weights
-    from mqsmot.presets import preset
+    from mqsmot.model.checkpoints import WEIGHTS_NAME
     from mqsmot.training.loop import train
-    from mqsmot.training.start import labelled_classes
+    from mqsmot.training.own_data import plan_training
 
-    changes = parse_settings(args.set)
-    config = read_weights(args.weights)[1] if args.weights and not args.preset else preset(args.preset or "lite")
-    config = config.set(changes)
-    split = read_split(args.data, args.half, args.val)
-    if "model.classes" not in changes:
-        config = config.set({"model.classes": labelled_classes(split.train)})
-    _, record = train(
-        config, split.train, args.out, validator(split.validate) if split.validate else None, args.weights
-    )
+    changes, split = parse_settings(args.set), read_split(args.data, args.half, args.val)
+    config, weights = plan_training(split, changes, args.preset, args.weights)
+    _, record = train(config, split.train, args.out, validator(split.validate) if split.validate else None, weights)
     if os.environ.get("RANK", "0") == "0":
-        print(args.out / WEIGHTS_NAME, *(f"(validation HOTA {row['HOTA']})" for row in record.validation[-1:]))
+        scores = ", ".join(f"{row['HOTA']} at step {row['step']}" for row in record.validation)
+        print(
+            args.out / WEIGHTS_NAME, f"(validation HOTA {scores})" if scores else "(not validated: see --half, --val)"
+        )
 
 
 def _tune(args: Namespace) -> None:
@@ -129,7 +126,7 @@ def _bench(args: Namespace) -> None:
     table = bench(args.only, args.video, args.rounds)
     print(table.to_json(orient="records", indent=1) if args.json else table.to_string(index=False))
 
-# %% ../nbs/cli.ipynb #9179fa02
+# %% ../nbs/cli.ipynb #37bae201
 def build_parser() -> ArgumentParser:
     "All commands and their options."
     parser = ArgumentParser(prog="mqsmot", description="An end-to-end transformer multi-object tracker.")
@@ -145,11 +142,13 @@ def build_parser() -> ArgumentParser:
     halves = ("train", "val")
 
     option = command("track", _track, "follow the people in a video")
-    option("source", type=Path, help="a video, a folder of frames, a MOTChallenge sequence or a folder of them")
+    option("source", help="a video, a folder of frames, a sequence or a folder of them, a stream URL, or webcam:0")
     option("--out", type=Path, required=True, metavar="DIR", help="gets a MOTChallenge file <name>.txt for each")
     option("--video", action="store_true", help="also write <name>.mp4 with the tracks drawn in")
     option("--weights", **weights)
     option("--half", choices=halves, help="only this half of each sequence, renumbered from 1")
+    option("--stride", type=int, default=1, metavar="N", help="track every Nth frame; they keep their numbers")
+    option("--fps", type=float, help="the frame rate, where the source has none (a folder: 30) or a wrong one")
     option("--set", help="change tracking settings, e.g. detect=0.6", **settings)
     option(
         "--submission",
@@ -166,7 +165,9 @@ def build_parser() -> ArgumentParser:
     )
     option("--json", action="store_true", help="print all metrics as JSON")
 
-    option = command("train", _train, "train a tracker; the same command resumes an interrupted run")
+    option = command(
+        "train", _train, "fine-tune the shipped tracker, or train another; the same command resumes an interrupted run"
+    )
     option("data", type=Path, help="labelled sequences, COCO or CrowdHuman stills, or a TOML split list")
     option("--out", type=Path, required=True, metavar="DIR", help="gets the weights, the record and the curves")
     option("--half", choices=("train",), help="train on first halves and validate on second halves")
@@ -174,7 +175,7 @@ def build_parser() -> ArgumentParser:
     option(
         "--preset",
         metavar="NAME",
-        help="lite (default), toy, thesis, thesis-dancetrack, thesis-sportsmot, ablation, paper",
+        help="start afresh: lite, toy, thesis, thesis-dancetrack, thesis-sportsmot, ablation, paper",
     )
     option(
         "--weights", type=Path, metavar="PATH", help="start from these weights and, without --preset, their settings"

@@ -30,7 +30,7 @@ MotionName = Literal["none", "kalman", "tpm"]
 Entry = Literal["refine", "shadow", "points"]
 STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
 
-# %% ../nbs/01_config.ipynb #86c23372
+# %% ../nbs/01_config.ipynb #d4d50259
 @dataclass(frozen=True, config=STRICT)
 class ModelConfig:
     "The network. Weights fit only the settings they were trained with."
@@ -38,7 +38,9 @@ class ModelConfig:
     trunk: Literal["toy", "detr", "resnet50"] = "resnet50"
     "A few convolutions, the frozen backbone and encoder of DETR-R50, or a ResNet-50 that trains."
     neck: Literal["projections", "pyramid"] = "projections"
+    "One projection for each level, as in Deformable DETR, or a feature pyramid."
     encoder_layers: Whole = 6
+    "Deformable layers after the neck."
     base: Literal["deformable", "two_stage", "dab", "mqs"] = "mqs"
     "Where the object queries come from."
     dino: Literal["dn_detr", "original"] = "dn_detr"
@@ -48,11 +50,15 @@ class ModelConfig:
     names: tuple[str, ...] = ()
     "What classes 1, 2, ... are called, if the labels said so."
     width: Count = 256
+    "Channels of the features and the queries."
     heads: Count = 8
+    "Attention heads."
     points: Count = 4
     "Sampling points for each head and feature level."
     feedforward: Count = 2048
+    "Hidden units of each layer's feed-forward network."
     decoder_layers: Count = 6
+    "Each refines the boxes once more."
     queries: Count = 300
     "Object queries, which find new objects."
     geometry: Literal["absolute", "relative"] = "absolute"
@@ -64,6 +70,7 @@ class ModelConfig:
     refine: bool = True
     "Each decoder layer looks where the one before it pointed."
     look_forward_twice: bool = False
+    "A layer's box also gets the next layer's loss, as in DINO."
     background_class: bool = False
     "Softmax scores with cross-entropy, instead of sigmoid scores with a focal loss."
     cascaded_mask: bool = False
@@ -81,12 +88,13 @@ class ModelConfig:
         if self.previous_frame and self.base in ("two_stage", "mqs"):
             raise ValueError("previous_frame needs learned queries: base deformable or dab")
 
-# %% ../nbs/01_config.ipynb #a05cf734
+# %% ../nbs/01_config.ipynb #3c8e6670
 @dataclass(frozen=True, config=STRICT)
 class MotionConfig:
     "How a track's next box is predicted."
 
     model: MotionName = "tpm"
+    "Stay in place, a Kalman filter, or the trajectory prediction module."
     entry: Entry = "shadow"
     "The prediction replaces the anchor, gets a query of its own, or also scatters the reference points."
     start_after: Fraction = 0.0
@@ -98,7 +106,9 @@ class MotionConfig:
     memory: Count = 10
     "Boxes in the TPM's history."
     width: Count = 256
+    "Channels of the TPM."
     layers: Count = 1
+    "Transformer layers of the TPM."
     relative: bool = False
     "The TPM measures a history in its last box's size."
     prediction_weight: Amount = 50.0
@@ -108,19 +118,23 @@ class MotionConfig:
     pseudo_histories: bool = True
     "Give the TPM's tracks a past, made of noisy true boxes, at the start of a clip."
     history_noise: Literal["fitted", "fitted_relative", "gaussian"] = "fitted"
+    "Fitted to the decoder's errors as in Eq. 3.3, the same in box sizes, or fixed."
     gaussian_deviation: Positive = 0.01
+    "Of the fixed noise."
     dropped_steps: Fraction = 0.1
+    "The share of a pseudo-history's boxes that is left out."
 
     @property
     def invents_histories(self) -> bool:
         return self.model == "tpm" and self.pseudo_histories
 
-# %% ../nbs/01_config.ipynb #00c2d75c
+# %% ../nbs/01_config.ipynb #0a8e0362
 @dataclass(frozen=True, config=STRICT)
 class ClipConfig:
     "The clips that training draws, and how they are augmented."
 
     frames: Count = 2
+    "Frames in a clip."
     still_frames: Count = 2
     "Frames in a pseudo-clip made from a still image."
     gaps: tuple[Whole, Whole] = (0, 5)
@@ -136,18 +150,21 @@ class ClipConfig:
     zoom: tuple[Positive, Positive] = (0.7, 1.5)
     "The range of scales, relative to the one used for tracking."
     still_zoom: tuple[Positive, Positive] = (0.5, 1.2)
+    "The same for still images."
     drift: Amount = 0.0
     "How far a simulated camera moves between frames, as a share of the image."
     still_drift: Amount = 0.03
+    "The same for still images."
     colour: Fraction = 0.0
     "Strength of the changes in hue, saturation, contrast and brightness of crops."
 
-# %% ../nbs/01_config.ipynb #65b74a62
+# %% ../nbs/01_config.ipynb #15e5a6b0
 @dataclass(frozen=True, config=STRICT)
 class DenoisingConfig:
     "Noisy copies of the true boxes, which the decoder learns to restore."
 
     groups: Whole = 5
+    "Copies of each object; 0 turns denoising off."
     noise: Amount = 0.1
     "λ of Eq. 3.2."
     labels: Count = 20
@@ -157,20 +174,25 @@ class DenoisingConfig:
     untracked: bool = True
     "Copy the objects that have no track."
     equation: Literal["3.2", "2.23"] = "3.2"
+    "Noise in proportion to a box's size (3.2), or to each of its coordinates (2.23)."
     size_only: bool = False
+    "Leave the centres alone."
     contrastive: bool = False
     "Add a copy with more noise, which must be rejected."
     conditional: bool = False
     "Move the copy of an object towards a neighbour that overlaps it."
 
-# %% ../nbs/01_config.ipynb #211064af
+# %% ../nbs/01_config.ipynb #124a6e52
 @dataclass(frozen=True, config=STRICT)
 class LossConfig:
     "What training minimises."
 
     class_weight: Amount = 2.0
+    "λ_class."
     l1_weight: Amount = 5.0
+    "λ_box."
     giou_weight: Amount = 2.0
+    "λ_giou."
     quality: bool = False
     "Quality focal loss: a score should equal its box's IoU, not 1."
     min_visibility: Fraction = 0.0
@@ -178,7 +200,7 @@ class LossConfig:
     conflict: Literal["none", "gc", "cola", "rfs"] = "none"
     "How object queries get to learn from tracked objects."
 
-# %% ../nbs/01_config.ipynb #924bf230
+# %% ../nbs/01_config.ipynb #1e692bf2
 @dataclass(frozen=True, config=STRICT)
 class TrainingConfig:
     "The recipe and the optimiser."
@@ -190,6 +212,7 @@ class TrainingConfig:
     frozen_features: bool = False
     "Trunk, neck and encoder stay as they are. With `clips.style=whole` each frame is then encoded only once."
     epochs: Positive = 50.0
+    "Passes over the frames."
     steps: Whole = 0
     "The length of the run; 0 takes it from `epochs`."
     batch: Count = 8
@@ -205,27 +228,35 @@ class TrainingConfig:
     anchor_noise: Amount = 0.0
     "Noise on the anchors of track queries, as λ in Eq. 3.2."
     optimiser: Literal["adamw", "muon"] = "adamw"
+    "Muon trains the matrices, and leaves the rest to AdamW."
     learning_rate: Positive = 5e-5
+    "At its peak."
     slow_rate: Positive = 0.1
     "The share of the learning rate that the trunk and the sampling offsets get."
     weight_decay: Amount = 1e-4
+    "Decoupled, as in AdamW."
     warm_up: Whole = 0
     "Steps over which the learning rate rises from zero."
     schedule: Literal["drop", "linear"] = "drop"
+    "What the learning rate does after `decay_from`."
     decay_from: Fraction = 0.8
     "The share of the steps after which the rate drops to a tenth, or starts to fall to zero."
     max_gradient: Positive = 0.1
+    "Gradients are scaled down to this norm."
     averaging: Fraction = 0.0
     "Decay of the moving average of the weights, which is what gets validated and saved."
     save_every: Count = 100
+    "Steps between checkpoints."
     validate_every: Count = 1000
+    "Steps between validations; the last step is always validated."
     snapshots: Whole = 0
     "How many earlier weights to keep, evenly spaced over the run, as `snapshot-1.safetensors` and so on."
     workers: Whole = 0
     "Processes that load images."
     seed: Whole = 0
+    "Of the first weights, the clips and all noise."
 
-# %% ../nbs/01_config.ipynb #b4849ddc
+# %% ../nbs/01_config.ipynb #8e999bd4
 @dataclass(frozen=True, config=STRICT)
 class TrackingConfig:
     "Inference settings, which can change without retraining."
@@ -233,6 +264,7 @@ class TrackingConfig:
     image_size: tuple[Side, Side] = (800, 1333)
     "Frames are scaled to fit this short and long side."
     size_multiple: Count = 1
+    "The scaled sides are rounded to a multiple of this."
     detect: Fraction = 0.65
     "τ_det: the score that starts a track."
     keep: Fraction = 0.4
@@ -242,6 +274,7 @@ class TrackingConfig:
     patience: Whole = 20
     "T_reid: how long an inactive track waits, in frames at `frame_rate`."
     frame_rate: Positive = 30.0
+    "Frames a second: the unit of all times, and the rate of frames that come without timestamps."
     detection_nms: Fraction = 0.9
     "A detection that overlaps a better one, or a track, by more than this IoU starts nothing."
     track_nms: Fraction = 1.0
@@ -249,6 +282,7 @@ class TrackingConfig:
     motion: Literal["trained"] | MotionName = "trained"
     "Another motion model than the one in training."
     entry: Literal["trained"] | Entry = "trained"
+    "Another entry than the one in training."
     move_inactive: bool = True
     "The motion model also moves the anchors of inactive tracks."
 

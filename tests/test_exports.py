@@ -1,11 +1,16 @@
 """The package is what the notebooks export, and the notebooks stay small."""
 
+import json
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+from mqsmot.settings_page import settings_page
+
 ROOT = Path(__file__).parents[1]
+NOTEBOOKS = [*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/[!.]*/*.ipynb")]
 
 
 def modules(root):
@@ -22,4 +27,18 @@ def test_exports_match_the_notebooks(tmp_path):
 
 
 def test_notebooks_are_small():
-    assert [path.name for path in ROOT.glob("nbs/**/*.ipynb") if path.stat().st_size > 300_000] == []
+    assert [path.name for path in NOTEBOOKS if path.stat().st_size > 300_000] == []
+
+
+def test_the_page_of_settings_is_current():
+    assert (ROOT / "docs/configuration.md").read_text(encoding="utf-8") == settings_page() + "\n", "run `make export`"
+
+
+def test_links_lead_somewhere():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "results/README.md", *ROOT.glob("mqsmot/assets/*.md")]
+    texts = {page: page.read_text(encoding="utf-8") for page in pages}
+    for notebook in NOTEBOOKS:
+        cells = json.loads(notebook.read_text(encoding="utf-8"))["cells"]
+        texts[notebook] = "".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
+    links = [(page, link) for page, text in texts.items() for link in re.findall(r"\]\((?!http)([\w./-]+)[#)]", text)]
+    assert len(links) > 100 and [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []

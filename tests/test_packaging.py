@@ -30,5 +30,7 @@ def test_track_after_installing(origin, tmp_path):
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     clip = Path(python("-c", "from mqsmot.data.demo import DEMO_CLIP; print(DEMO_CLIP)", **elsewhere).strip())
     assert clip.is_relative_to(site) and (site / "mqsmot/py.typed").exists()
+    python(site / "bin/mqsmot", "reproduce", "table-4.3", **elsewhere)
+    assert (tmp_path / "results/tables/table-4.3.tex").exists()
     python(site / "bin/mqsmot", "track", clip, "--out", "out", "--half", "val", **elsewhere)
     assert len(read_mot(tmp_path / "out/demo.txt")) > 4 * 49

@@ -62,7 +62,7 @@ def save_figure(figure: Figure, folder: Path, name: str, caption: str) -> Path:
             figure.savefig(scratch, dpi=110, bbox_inches="tight", metadata=metadata)
     return folder / f"{name}.png"
 
-# %% ../../nbs/lab/10_plots.ipynb #a09c0e12
+# %% ../../nbs/lab/10_plots.ipynb #107efefd
 def show_picture(axes: Axes, picture: ArrayLike, title: str = "", **style: Any) -> None:
     "Show `picture` without axes."
     height, width = np.shape(picture)[:2]
@@ -73,14 +73,14 @@ def show_picture(axes: Axes, picture: ArrayLike, title: str = "", **style: Any) 
 
 def show_boxes(axes: Axes, boxes: ArrayLike, colour: str, label: str = "", **style: Any) -> None:
     "Outline `boxes`, given as centre and size."
-    for number, (x, y, width, height) in enumerate(np.reshape(boxes, (-1, 4))):
+    for number, (x, y, width, height) in enumerate(np.asarray(boxes).reshape(-1, 4)):
         corner, name = (x - width / 2, y - height / 2), label if number == 0 else ""
         axes.add_patch(Rectangle(corner, width, height, fill=False, color=colour, label=name, **style))
 
 
 def zoom_to(axes: Axes, boxes: ArrayLike, margin: float = 0.3) -> None:
     "Show only a square around `boxes`."
-    centres, sizes = np.split(np.reshape(boxes, (-1, 4)), 2, axis=1)
+    centres, sizes = np.split(np.asarray(boxes).reshape(-1, 4), 2, axis=1)
     low, high, stretch = (centres - sizes / 2).min(0), (centres + sizes / 2).max(0), np.array([1, axes.get_aspect()])
     (x, y), (dx, dy) = (low + high) / 2, (0.5 + margin) * ((high - low) * stretch).max() / stretch
     axes.set(xlim=(x - dx, x + dx), ylim=(y + dy, y - dy))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ABOUT', 'write_report']
 
-# %% ../../nbs/lab/14_report.ipynb #d96972fc
+# %% ../../nbs/lab/14_report.ipynb #60e37d21
 import re
 from collections import Counter
 from pathlib import Path
@@ -13,19 +13,20 @@ from pathlib import Path
 from ..files import atomic
 from .catalogue import catalogue
 from .claims import VERDICTS, judge
-from .laboratory import heading
+from .laboratory import heading, report_title
 from .published import read_asset
 from .records import read_record
 from .tables import escape_markdown
 
-# %% ../../nbs/lab/14_report.ipynb #70463a81
+# %% ../../nbs/lab/14_report.ipynb #ceff9e7c
 ABOUT = {
     "toy": "Tiny models on generated scenes. They show that each experiment runs, and say little about real video.",
     "laptop": (
-        "Small decoders, trained for a few minutes on top of the shipped tracker's frozen trunk and neck. Those had "
-        "learned from COCO and from MOT17's first halves, under an MQS decoder, which may favour MQS. The thesis "
-        "trains on some hundred times as many clips, so compare the order of the rows with the quoted values, not "
-        "their level. A claim that fails here may still hold there."
+        "Small decoders, trained for a minute or so on top of the shipped tracker's frozen trunk and neck. Each DETR "
+        "base first gets the same warm-up, from the shipped decoder's layers. All these had learned from COCO and from "
+        "MOT17's first halves, under MQS and with denoising, which favours MQS and leaves denoising less to add. The "
+        "thesis trains on hundreds of times as many clips, so compare the order of the rows with the quoted values, "
+        "not their level. A claim that fails here may still hold there."
     ),
     "thesis": "The published settings, apart from any change that a table names.",
 }
@@ -90,7 +91,7 @@ def _effort(folder: Path) -> str:
 def write_report(folder: Path, scale: str) -> Path:
     "Write `folder/README.md` from the tables and records that are there."
     lines = [
-        f"# Results at `{scale}` scale",
+        report_title(scale),
         "",
         f"{ABOUT[scale]} {_effort(folder)}",
         "",

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['log', 'reproduce']
 
-# %% ../../nbs/lab/15_reproduce.ipynb #5618aba5
+# %% ../../nbs/lab/15_reproduce.ipynb #a7a668e6
 import logging
 from collections.abc import Sequence
 from contextlib import chdir
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import papermill
+from traitlets.config import Config as KernelConfig
 
 from ..evaluation.timing import in_turns
 from ..evaluation.workloads import at_size, training_step
@@ -74,7 +75,11 @@ def _announce(lab: Lab, names: Sequence[str], tasks: list[Task], in_full: bool) 
         if hours:
             log.info("about %.3g hours of training on one device like this one", sum(hours))
 
-# %% ../../nbs/lab/15_reproduce.ipynb #cf76e40e
+# %% ../../nbs/lab/15_reproduce.ipynb #9bb680dd
+_ENCRYPTED = KernelConfig({"KernelManager": {"transport_encryption": "auto"}})
+_KERNEL = {"kernel_name": "python3", "progress_bar": False, "config": _ENCRYPTED}
+
+
 def _execute(lab: Lab, entries: dict[str, Entry], parameters: dict[str, Any]) -> list[str]:
     problems, executed = [], lab.out / "work" / "notebooks"
     executed.mkdir(parents=True, exist_ok=True)
@@ -82,13 +87,7 @@ def _execute(lab: Lab, entries: dict[str, Entry], parameters: dict[str, Any]) ->
         only = list(group)
         log.info("%s: %s", notebook.name, ", ".join(only))
         try:
-            papermill.execute_notebook(
-                notebook,
-                executed / notebook.name,
-                {**parameters, "only": only},
-                kernel_name="python3",
-                progress_bar=False,
-            )
+            papermill.execute_notebook(notebook, executed / notebook.name, {**parameters, "only": only}, **_KERNEL)
         except papermill.PapermillExecutionError as error:
             problems.append(f"{executed / notebook.name}: {error.evalue or error.ename}")
     return problems

@@ -55,7 +55,7 @@ MAIN_COMPARISONS = ("table-5.5", "table-5.10", "table-5.15", "table-5.19", "pape
 DRAWN_FRAMES = 120  # scored in each drawn sequence
 INHERITED = ("decoder.layers.", "decoder.classify.", "decoder.locate.", "decoder.encode_cues.")
 
-# %% ../../nbs/lab/04_scales.ipynb #a308a529
+# %% ../../nbs/lab/04_scales.ipynb #bf839f20
 class Trial(NamedTuple):
     "One row with one seed."
 
@@ -96,7 +96,7 @@ class Scale:
 
     def labels(self, name: str) -> Data:
         "The data set's trajectories, for experiments that need no pictures."
-        return self.data(name) if self.name == "toy" else Data(name, "labels", self.frames, root=self.root)
+        return Data(name, "generated") if self.name == "toy" else Data(name, "labels", root=self.root)
 
     def trials(self, table: str) -> list[Trial]:
         "What `table` needs. Nothing, if it is not made of runs."

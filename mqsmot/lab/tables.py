@@ -16,16 +16,13 @@ from tabulate import tabulate
 
 from ..files import atomic
 
-# %% ../../nbs/lab/09_tables.ipynb #dc8a3a77
-def _texts(column: pd.Series) -> pd.Series:
-    "The values as text. Numbers get as many decimals as the longest of them needs."
-    values = column.dropna()
-    if not pd.api.types.is_float_dtype(values):
-        return values.map(lambda value: f"{value:g}" if isinstance(value, float) else str(value)).reindex(
-            column.index, fill_value=""
-        )
-    decimals = next((count for count in range(6) if (values.round(count) == values).all()), 6)
-    return values.map(f"{{:.{decimals}f}}".format).reindex(column.index, fill_value="")
+# %% ../../nbs/lab/09_tables.ipynb #5d5fd220
+def _texts(column: pd.Series) -> list[str]:
+    "The values as text. In a column of numbers, all get as many decimals as the longest needs."
+    values, form = column.dropna(), "g"
+    if pd.api.types.is_float_dtype(values):
+        form = f".{next((count for count in range(6) if (values.round(count) == values).all()), 6)}f"
+    return ["" if pd.isna(value) else format(value, form if isinstance(value, float) else "") for value in column]
 
 
 def fold(table: pd.DataFrame) -> pd.DataFrame:

@@ -25,7 +25,7 @@ from ..files import InputError
 from .records import inputs_of
 from .tasks import Task
 
-# %% ../../nbs/lab/07_workers.ipynb #9081148b
+# %% ../../nbs/lab/07_workers.ipynb #3a3393d4
 def _begin(gpu: int) -> None:
     os.environ["LOCAL_RANK"] = str(gpu)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
@@ -52,14 +52,17 @@ class _Worker:
             if not self.stopped:
                 self.pool.submit(task).result()
         except BrokenProcessPool as error:
-            self.pool, self.pid = self._pool(), 0
+            self.pool = self._pool()
             raise InputError("its process died; was it out of memory?") from error
+        finally:
+            self.pid = 0
 
     def stop(self) -> None:
         self.stopped = True
-        if self.pid:
+        if self.pid:  # it is busy
             with suppress(ProcessLookupError):
                 os.kill(self.pid, signal.SIGTERM)
+        self.pool.shutdown(wait=False)
 
 
 def run_locally(tasks: list[Task], count: int) -> dict[str, str]:

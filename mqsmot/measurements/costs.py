@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['peak_megabytes', 'step_costs', 'time_by_part']
 
-# %% ../../nbs/measurements/01_costs.ipynb #69eec65d
+# %% ../../nbs/measurements/01_costs.ipynb #b07c9c7e
+import os
 from itertools import accumulate
 from typing import Any
 
@@ -19,9 +20,10 @@ from ..evaluation.workloads import PARTS, tracked_frame, training_step
 from ..model.network import Network
 from ..model.precision import best_device
 
-# %% ../../nbs/measurements/01_costs.ipynb #4f023896
+# %% ../../nbs/measurements/01_costs.ipynb #1682d34f
 def peak_megabytes(config: Config) -> float:
     "The most memory that tensors take during training: weights, optimiser, activations and gradients."
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler reports each start and stop
     if on_gpu := best_device().type == "cuda":
         torch.cuda.reset_peak_memory_stats()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as watched:

@@ -15,7 +15,7 @@ from ..tracking.footage import Footage
 from ..tracking.submissions import Benchmark, write_submission
 from ..tracking.to_files import track_footage
 
-# %% ../../nbs/measurements/10_test_split.ipynb #7369fff8
+# %% ../../nbs/measurements/10_test_split.ipynb #18840c2c
 def submit(finished: Finished) -> str:
     "Track the test split with a run's weights. Returns the name of the zip in its work folder."
     data, tracker, folder = finished.run.data, finished.tracker(), finished.folder / "test"
@@ -23,6 +23,6 @@ def submit(finished: Finished) -> str:
     subsets = ("train", "test") if data.name == MOT17 else ("test",)  # as the servers want them
     sequences = [each for subset in subsets for each in distinct(find_sequences(data.root / data.name / subset))]
     for each in sequences:
-        track_footage(tracker, Footage(each.name, each.frames(), each.length, each.fps), folder)
+        track_footage(tracker, Footage.of(each), folder)
     benchmark = cast(Benchmark, data.name.lower())
     return write_submission(benchmark, folder, sequences, finished.folder / f"{benchmark}.zip").name

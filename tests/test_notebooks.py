@@ -1,0 +1,41 @@
+"""The guides and the experiment notebooks, from top to bottom."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pandas as pd
+import papermill
+import pytest
+
+from mqsmot.lab.catalogue import catalogue
+
+GUIDES = sorted(Path(__file__).parents[1].glob("nbs/guides/*.ipynb"))
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("guide", GUIDES, ids=lambda path: path.stem)
+def test_a_guide_and_its_solutions(guide, tmp_path, monkeypatch):
+    monkeypatch.delenv("MQSMOT_DATA", raising=False)
+    notebook = nbformat.read(guide, 4)
+    solutions = re.findall(r"```python\n(.*?)```", notebook.cells[-1].source, re.DOTALL)
+    assert len(solutions) >= 2
+    notebook.cells += map(nbformat.v4.new_code_cell, solutions)
+    nbformat.write(notebook, tmp_path / guide.name)
+    papermill.execute_notebook(tmp_path / guide.name, None, kernel_name="python3", cwd=tmp_path, progress_bar=False)
+
+
+def test_every_experiment_with_a_minimal_budget(tmp_path):
+    budget = ["--set", "training.steps=3", "--warm-up", "3", "--seeds", "1", "--frames", "3"]
+    command = [sys.executable, "-m", "mqsmot", "reproduce", "all", "--scale", "toy", "--out", tmp_path, *budget]
+    subprocess.run(command, check=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    for name, entry in catalogue().items():
+        files = ("figures/{}.png", "figures/{}.pdf") if entry.is_figure else ("tables/{}.md", "tables/{}.tex")
+        assert all((tmp_path / file.format(name)).stat().st_size > 200 for file in files)
+    for path in tmp_path.glob("tables/*.csv"):
+        table = pd.read_csv(path)
+        assert {"data", "seeds"} <= set(table) and set(table["scale"]) == {"toy"}
+    assert "its table has not been made" not in (tmp_path / "README.md").read_text(encoding="utf-8")

@@ -1,0 +1,232 @@
+"""`mqsmot reproduce`: what it trains, what it keeps, and what it never passes off as new."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from zipfile import ZipFile
+
+import pandas as pd
+import pytest
+from test_cli import run
+
+from mqsmot.data.scenes import generate_scene, write_sequence
+from mqsmot.files import InputError
+from mqsmot.fingerprints import PACKAGE
+from mqsmot.lab.catalogue import EXPERIMENTS, catalogue
+from mqsmot.lab.claims import judge
+from mqsmot.lab.laboratory import Lab
+from mqsmot.lab.published import read_asset
+from mqsmot.lab.records import COMMITTED, Archive, read_record
+from mqsmot.lab.runs import Run
+from mqsmot.lab.scales import Scale
+from mqsmot.lab.tasks import Task
+from mqsmot.measurements.test_split import submit
+from mqsmot.presets import TOY
+
+BRIEF = {"changes": {"training.steps": 4, "tracking.detect": 0.02}, "warm_up": 4, "frames": 3, "seeds": 1, "workers": 1}
+
+
+def records(out):
+    return {path.stem: read_record(path) for path in out.glob("records/*.json")}
+
+
+def changed(out, before):
+    return {name for name, record in records(out).items() if record["finished"] != before.get(name, {}).get("finished")}
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    "Spares the start of a worker."
+
+    def run_locally(tasks, count):
+        for task in tasks:
+            replace(task, threads=0)()
+        return {}
+
+    monkeypatch.setattr("mqsmot.lab.grid.run_locally", run_locally)
+
+
+@pytest.fixture
+def lab(tmp_path, in_this_process):
+    lab = Lab("toy", out=tmp_path / "out", **BRIEF)
+    lab.ablation("table-5.10", "Entries")
+    return lab
+
+
+def test_every_numbered_table_and_figure_is_accounted_for():
+    tables = {1: 1, 2: 1, 3: 3, 4: 3, 5: 20, "b": 1, "c": 2}
+    figures = {1: 1, 2: 28, 3: 6, 4: 2, 5: 5, "d": 1}
+    numbered = {"paper-table-1", *(f"paper-figure-{number}" for number in range(1, 7))}
+    for kind, counts in ("table", tables), ("figure", figures):
+        numbered |= {f"{kind}-{part}.{number}" for part, count in counts.items() for number in range(1, count + 1)}
+    made, omitted = {name for name in catalogue() if re.search(r"\d", name)}, set(read_asset("claims")["omitted"])
+    assert made | omitted == numbered and not made & omitted and set(read_asset("published")) <= made
+
+
+def test_shared_runs_are_trained_once(lab):
+    before = records(lab.out)
+    lab.ablation("table-5.12", "Masking")
+    assert len(before) == 4 and changed(lab.out, before) == {lab.run_of("table-5.12", "Masking").name}
+
+
+def test_forcing_a_row_repeats_it_and_nothing_else(lab):
+    before, table = records(lab.out), (lab.out / "tables/table-5.10.csv").read_bytes()
+    Lab("toy", out=lab.out, force=True, rows=["Shadow queries"], **BRIEF).ablation("table-5.10", "Entries")
+    name = lab.run_of("table-5.10", "Shadow queries").name
+    old, new = (each[name]["evaluations"]["default"]["scores"] for each in (before, records(lab.out)))
+    assert changed(lab.out, before) == {name} and old == new and new["COMBINED"]["Dets"] > 0
+    assert (lab.out / "tables/table-5.10.csv").read_bytes() == table
+
+
+def test_a_row_reloads_without_its_work_folder(lab):
+    shutil.rmtree(lab.out / "work")
+    finished = lab.reload("table-5.10", "Baseline")
+    scores = lab.grid.archive.read(finished.run)["evaluations"]["default"]["scores"]["COMBINED"]
+    assert finished.score(finished.tracker())["HOTA"] == pytest.approx(scores["HOTA"], abs=1e-3)
+    assert finished._repr_jpeg_().startswith(b"\xff\xd8")
+
+
+def test_an_interrupted_grid_goes_on(lab):
+    path = lab.out / f"records/{lab.run_of('table-5.10', 'Baseline').name}.json"
+    before = records(lab.out)
+    path.write_text(json.dumps({**before[path.stem], "evaluations": {}}))  # as after training, before scoring
+    (task,) = lab.grid.tasks(lab.scale.trials("table-5.10"))
+    lab.grid.run([task])
+    assert not changed(lab.out, before) and records(lab.out)[path.stem]["evaluations"].keys() == {"default"}
+
+
+@pytest.fixture
+def edit(tmp_path, monkeypatch):
+    "Edits a copy of the package, which the fingerprints are then taken from."
+    copy = shutil.copytree(PACKAGE, tmp_path / "mqsmot", ignore=shutil.ignore_patterns("assets", "__pycache__"))
+    monkeypatch.setattr("mqsmot.fingerprints.PACKAGE", copy)
+
+    def edit(module, old, new):
+        text = (copy / module).read_text(encoding="utf-8")
+        assert old in text
+        (copy / module).write_text(text.replace(old, new), encoding="utf-8")
+
+    yield edit
+    monkeypatch.undo()
+    Lab("toy", out=tmp_path).grid.tasks()  # forgets the copy's digests
+
+
+def test_edited_code_is_run_again_and_edited_prose_is_not(lab, edit):
+    before = records(lab.out)
+    edit("motion/tpm.py", "One loss for each track.", "Other words.")
+    edit("model/decoder.py", "import math", "import math  # a comment")
+    lab.ablation("table-5.10", "Entries")
+    assert not changed(lab.out, before)
+
+    edit("motion/tpm.py", "REACH = 10.0", "REACH = 5.0")
+    lab.ablation("table-5.10", "Entries")
+    assert changed(lab.out, before) == {
+        lab.run_of("table-5.10", row).name for row in ("Refine track box", "Shadow queries")
+    }
+
+
+def test_without_data_old_rows_are_marked(edit, tmp_path, monkeypatch):
+    monkeypatch.delenv("MQSMOT_DATA", raising=False)
+    edit("model/decoder.py", "depth >= len", "depth > len")
+    lab = Lab(out=tmp_path / "out")
+    lab.ablation("table-5.7", "Two bases")
+    commit = lab.grid.archive.read(lab.run_of("table-5.7", "MQS"))["commit"]
+    assert f"from other code ({commit})" in pd.read_csv(lab.out / "tables/table-5.7.csv")["remark"][0]
+    with pytest.raises(InputError, match="has no MOT17"):
+        Lab(out=lab.out, force=True).outcomes("table-5.7")
+
+
+def test_other_data_under_the_same_name_is_noticed(tmp_path):
+    for root, seed in ("a", 0), ("moved", 0), ("b", 1):
+        write_sequence(generate_scene(seed, frames=6), tmp_path / root / "MOT17/train/MOT17-02")
+    archive = Archive(tmp_path / "out")
+    ours, moved, other = (Run(TOY, Scale("laptop", tmp_path / root).data("MOT17")) for root in ("a", "moved", "b"))
+    archive.write(ours, {"stamp": archive.stamp(ours)})
+    assert archive.is_current(moved) and not archive.is_current(other)
+
+
+def test_refusals(tmp_path):
+    (tmp_path / "README.md").write_text("# My project\n")
+    with pytest.raises(SystemExit, match="has a README.md that is no report"):
+        run("reproduce", "table-4.3", "--out", tmp_path)
+    with pytest.raises(SystemExit, match="there is no row 'MSQ'"):
+        run("reproduce", "table-5.5", "--scale", "toy", "--out", tmp_path / "out", "--force", "--row", "MSQ")
+    write_sequence(generate_scene(0, frames=6), tmp_path / "MOT17/train/MOT17-02")
+    for table, cause in ("table-5.8", "has no DanceTrack"), ("table-5.12", "detectors/mqs-2048.pth: no such file"):
+        with pytest.raises(SystemExit, match=cause):
+            run("reproduce", table, "--scale", "thesis", "--data", tmp_path, "--out", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_submission_trains_on_everything(tmp_path, in_this_process):
+    names = ["train/dancetrack0001", "val/dancetrack0002", *(f"test/dancetrack{number:04}" for number in range(3, 38))]
+    for seed, name in enumerate(names):
+        write_sequence(generate_scene(seed, frames=2), tmp_path / "DanceTrack" / name)
+    lab = Lab(data=tmp_path, out=tmp_path / "out")
+    everything = Run(TOY.set({"training.steps": 1}), replace(lab.scale.data("DanceTrack"), hold_out=False))
+    assert len(ZipFile(lab.grid.archive.work(everything) / lab.measure(submit, everything)).namelist()) == 35
+    assert "trained on 4 frames of 2 sequences" in lab.grid.archive.read(everything)["data"][0]
+
+
+def test_every_claim_finds_its_rows():
+    evidence = [judge(claim, COMMITTED / "tables")[1] for claim in read_asset("claims")["claims"] if "table" in claim]
+    assert all(" against " in each for each in evidence)
+
+
+@pytest.mark.slow
+def test_through_submitit(tmp_path):
+    lab = Lab("toy", out=tmp_path, slurm={"cluster": "local", "timeout_min": 5}, **BRIEF)
+    good = lab.scale.trial("table-5.5", "MQS")
+    broken = Task(lab.grid.archive, Run(good.run.config.set({"model.classes": [7]}), good.run.data))
+    with pytest.raises(InputError, match="1 of 3 runs failed.*the labels have classes"):
+        lab.grid.run([broken, *lab.grid.tasks([good])])
+    assert not lab.grid.tasks([good])
+
+
+@pytest.mark.slow
+def test_the_committed_tables_redraw_from_their_records(tmp_path):
+    "After a change to a method, this fails until `mqsmot reproduce all` has been run, with or without the data."
+    no_data = {name: value for name, value in os.environ.items() if name != "MQSMOT_DATA"}
+    subprocess.run([sys.executable, "-m", "mqsmot", "reproduce", "all", "--out", tmp_path], check=True, env=no_data)
+    ours, committed = ({path.name: path.read_bytes() for path in out.glob("tables/*")} for out in (tmp_path, COMMITTED))
+    assert ours.keys() == committed.keys() and [name for name in ours if ours[name] != committed[name]] == []
+    kept = [path for path in COMMITTED.rglob("*.*") if "work" not in path.relative_to(COMMITTED).parts]
+    assert sum(path.stat().st_size for path in kept) < 30e6
+
+
+@pytest.mark.slow
+def test_plain_papermill(tmp_path):
+    command = [Path(sys.executable).with_name("papermill"), EXPERIMENTS / "08_settings.ipynb", tmp_path / "done.ipynb"]
+    subprocess.run([*command, "-p", "scale", "toy", "-p", "out", tmp_path, "-p", "only", "table-b.1"], check=True)
+    table = pd.read_csv(tmp_path / "tables/table-b.1.csv").set_index("row").drop("frame distance")
+    for name in "MOT17", "DanceTrack", "SportsMOT":
+        assert table[name].astype(float).tolist() == pytest.approx(table[f"{name} quoted"].astype(float).tolist())
+
+
+@pytest.mark.slow
+def test_the_thesis_scale_on_real_frames(data_root, tmp_path, caplog):
+    few = ["training.detector=random", "training.steps=2", "training.batch=1", "training.workers=0"]
+    run(
+        "reproduce",
+        "table-5.2",
+        "--scale",
+        "thesis",
+        "--data",
+        data_root,
+        "--out",
+        tmp_path,
+        "--frames",
+        1,
+        "--set",
+        *few,
+    )
+    assert (
+        "hours of training" in caplog.text and "Start: random weights" in (tmp_path / "tables/table-5.2.md").read_text()
+    )
+    (record,) = (each for each in records(tmp_path).values() if "settings" in each)
+    assert (record["settings"]["model.trunk"], record["settings"]["clips.long_side"]) == ("resnet50", 1536)

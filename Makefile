@@ -11,6 +11,11 @@ demo: .venv/has-mqsmot  ## track the bundled clip into runs/demo, then train and
 lab: .venv/has-tools  ## JupyterLab, at the first guide
 	PATH="$(abspath $(BIN)):$$PATH" jupyter lab --LabApp.default_url=/lab/tree/nbs/guides/01_track_a_video.ipynb $(LAB_OPTIONS)
 
+docs: .venv/has-tools  ## the site, in _docs/
+	$(BIN)/python docs/build_site.py
+	if command -v quarto >/dev/null; then quarto render _proc; else $(MAKE) .venv/quarto && micromamba run -p $(abspath .venv/quarto) quarto render _proc; fi
+	@echo "Serve it with: python3 -m http.server --bind 127.0.0.1 --directory _docs"
+
 test: .venv/has-tools  ## lint, types, the notebooks' own checks, and tests/ (which starts with the export check)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -37,3 +42,7 @@ $(BIN)/pip:
 .venv/has-tools: settings.ini setup.py | $(BIN)/pip
 	$(BIN)/pip install --editable ".[dev,onnx,peers]"
 	touch $@ .venv/has-mqsmot
+
+.venv/quarto:
+	@command -v micromamba >/dev/null || { echo "make docs needs Quarto (quarto.org), or micromamba to fetch it"; exit 1; }
+	micromamba create --yes --prefix $(abspath $@) --channel conda-forge quarto

@@ -157,7 +157,7 @@ def test_refusals(tmp_path):
     with pytest.raises(SystemExit, match="there is no row 'MSQ'"):
         run("reproduce", "table-5.5", "--scale", "toy", "--out", tmp_path / "out", "--force", "--row", "MSQ")
     write_sequence(generate_scene(0, frames=6), tmp_path / "MOT17/train/MOT17-02")
-    for table, cause in ("table-5.8", "has no DanceTrack"), ("table-5.12", "detectors/mqs-2048.pth: no such file"):
+    for table, cause in ("table-5.8", "has no DanceTrack"), ("table-5.12", "detectors/mqs.pth: no such file"):
         with pytest.raises(SystemExit, match=cause):
             run("reproduce", table, "--scale", "thesis", "--data", tmp_path, "--out", tmp_path / "out")
     assert not (tmp_path / "out").exists()

@@ -16,7 +16,7 @@ from ..data.protocols import mark
 from ..data.sequences import MotSequence
 from .metrics import COMBINED, score
 
-# %% ../../nbs/evaluation/07_sketches.ipynb #5a4a1e7b
+# %% ../../nbs/evaluation/07_sketches.ipynb #d8a73d74
 def _marks(lanes: Sequence[str]) -> list[tuple[int, int, str]]:
     return [
         (frame, lane, sign) for lane, signs in enumerate(lanes) for frame, sign in enumerate(signs, 1) if sign != "."
@@ -41,5 +41,5 @@ def show_sketch(axes: Axes, truth: Sequence[str], tracks: Sequence[str], metrics
         axes.text(frame, lane, sign, color="white", ha="center", va="center", fontsize=8)
     scores, lanes = score_sketch(truth, tracks), max(len(truth), len(tracks))
     axes.set(xlim=(0.3, max(map(len, [*truth, *tracks])) + 0.7), ylim=(lanes - 0.4, -0.6), xticks=[], yticks=[])
-    axes.set_xlabel("   ".join(f"{name.removeprefix('CLR_')} {scores[name]:.0f}" for name in metrics), fontsize=8)
+    axes.set_xlabel("  ".join(f"{name.removeprefix('CLR_')} {scores[name]:.0f}" for name in metrics), fontsize=7.5)
     axes.spines[:].set_visible(False)

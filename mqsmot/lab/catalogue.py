@@ -17,10 +17,10 @@ from ..files import InputError
 from ..fingerprints import PACKAGE
 from .published import read_asset
 
-# %% ../../nbs/lab/13_catalogue.ipynb #ae948ce3
+# %% ../../nbs/lab/13_catalogue.ipynb #49bdd127
 _IN_CHECKOUT = PACKAGE.parent / "nbs" / "experiments"
 EXPERIMENTS = _IN_CHECKOUT if _IN_CHECKOUT.is_dir() else PACKAGE / "experiments"
-_CALL = re.compile(r'^@?lab\.(ablation|table|figure)\(\s*"([\w.-]+)",\s*"([^"]+)"', re.MULTILINE)
+_CALL = re.compile(r'^ *@?lab\.(ablation|table|figure)\(\s*"([\w.-]+)",\s*"([^"]+)"', re.MULTILINE)
 
 
 class Entry(NamedTuple):

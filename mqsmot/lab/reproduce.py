@@ -75,7 +75,7 @@ def _announce(lab: Lab, names: Sequence[str], tasks: list[Task], in_full: bool) 
         if hours:
             log.info("about %.3g hours of training on one device like this one", sum(hours))
 
-# %% ../../nbs/lab/15_reproduce.ipynb #9bb680dd
+# %% ../../nbs/lab/15_reproduce.ipynb #ea2f9ced
 _ENCRYPTED = KernelConfig({"KernelManager": {"transport_encryption": "auto"}})
 _KERNEL = {"kernel_name": "python3", "progress_bar": False, "config": _ENCRYPTED}
 
@@ -104,7 +104,7 @@ def reproduce(
 ) -> list[Path]:
     "Make the tables and figures called `names`, and return their files. The `options` are those of `Lab`."
     entries, lab, problems = choose(names), Lab(scale, data, out, force, **options), []
-    if scale == "thesis" and "equal-width" not in names:  # nobody has published a narrow DINO
+    if scale == "thesis" and "equal-width" not in names:  # `all` passes over what this scale cannot have
         entries.pop("equal-width", None)
     trials = [trial for name in entries for trial in lab.scale.trials(name)]
     if unknown := set(options.get("rows", ())) - {trial.row.name for trial in trials}:

@@ -17,7 +17,7 @@ from .datasets import DANCE, DRAWN_SIZE, MOT17, SPORTS, Data, has_frames
 from .runs import Evaluation, Run
 from ..presets import ABLATION, LITE, PAPER, THESIS, THESIS_DANCETRACK, THESIS_SPORTSMOT, TOY
 
-# %% ../../nbs/lab/04_scales.ipynb #918824c5
+# %% ../../nbs/lab/04_scales.ipynb #ab0bbc26
 @dataclass(frozen=True)
 class Budget:
     "The size of a scale's models, and how long they train."
@@ -45,7 +45,10 @@ _LAPTOP = LITE.set(
 )
 BUDGETS = {
     "toy": Budget(
-        TOY.set({"training.steps": 20, "training.warm_up": 5}), 300, TOY.set({"training.steps": 120}), (5, 5)
+        TOY.set({"training.steps": 20, "training.warm_up": 5, "training.learning_rate": 5e-4}),
+        300,
+        TOY.set({"training.steps": 120}),
+        (5, 5),
     ),
     "laptop": Budget(_LAPTOP, 600, _LAPTOP.set({"training.steps": 300}), (15, 15)),
     "thesis": Budget(ABLATION, 0, LITE, (50, 20)),
@@ -55,7 +58,7 @@ MAIN_COMPARISONS = ("table-5.5", "table-5.10", "table-5.15", "table-5.19", "pape
 DRAWN_FRAMES = 120  # scored in each drawn sequence
 INHERITED = ("decoder.layers.", "decoder.classify.", "decoder.locate.", "decoder.encode_cues.")
 
-# %% ../../nbs/lab/04_scales.ipynb #bf839f20
+# %% ../../nbs/lab/04_scales.ipynb #9b8ab08f
 class Trial(NamedTuple):
     "One row with one seed."
 
@@ -100,6 +103,8 @@ class Scale:
 
     def trials(self, table: str) -> list[Trial]:
         "What `table` needs. Nothing, if it is not made of runs."
+        if (self.name, table) == ("thesis", "equal-width"):
+            raise InputError("equal-width has no thesis scale: the published detectors differ in width")
         rows = tables(self.budget.base).get(table, [])
         augmented = {row.data for row in rows if "clips.style" in row.training}
         return [
@@ -138,8 +143,9 @@ class Scale:
         config = FINAL[row.data] if row.setup == "final" else row.trained(PAPER if row.setup == "paper" else ABLATION)
         if row.data != MOT17:
             config = config.set(taken(FINAL[row.data], "training.epochs", "training.decay_from", "tracking.frame_rate"))
-        if config.model.base in ("dab", "mqs"):  # the others are on the hub
-            config = config.set({"training.detector": f"detectors/{config.model.base}-{config.model.feedforward}.pth"})
+        if config.model.base in ("dab", "mqs"):  # not on the hub, and both as wide as DINO
+            detector = f"detectors/{config.model.base}.pth"
+            config = config.set({"training.detector": detector, "model.feedforward": THESIS.model.feedforward})
         return config
 
     def _small(self, row: Row, data: Data, cached: bool) -> Config:
@@ -162,6 +168,7 @@ class Scale:
             "clips.style": "whole",
             "training.steps": self.warm_up or self.budget.warm_up,
             "training.recipe": "streams",
+            "training.learning_rate": self.budget.lite.training.learning_rate,
             "training.false_negatives": 0.2,
             "training.save_every": 100,
         }

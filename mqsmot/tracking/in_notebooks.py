@@ -28,7 +28,7 @@ from .to_files import follow_footage
 from .tracker import Tracker
 from .video_writer import VideoWriter
 
-# %% ../../nbs/tracking/06_in_notebooks.ipynb #dfeb7d19
+# %% ../../nbs/tracking/06_in_notebooks.ipynb #4f612b38
 def play(frames: Iterable[Frame], fps: float, seconds: float = 30, longest_side: int = 640) -> HTML:
     "A player with the first `seconds` of `frames`."
     with TemporaryDirectory() as folder:
@@ -45,7 +45,7 @@ def play(frames: Iterable[Frame], fps: float, seconds: float = 30, longest_side:
 class TrackedVideo:
     "The tracks of a whole video."
 
-    table: pd.DataFrame  # `frame` and `time`, then the columns of `Tracks.to_pandas`
+    table: pd.DataFrame = field(repr=False)  # `frame` and `time`, then the columns of `Tracks.to_pandas`
     footage: Callable[[], Footage] = field(repr=False)
 
     def frames(self) -> Iterator[Frame]:
@@ -81,4 +81,5 @@ def track_video(
     for number, frame, tracks in follow_footage(tracker or Tracker.from_pretrained(), first):
         tables.append(tracks.to_pandas().assign(frame=number, time=frame.timestamp))
     table = pd.concat(tables, ignore_index=True)
+    table = table.astype(dict.fromkeys(table.select_dtypes("float32"), float))
     return TrackedVideo(table[["frame", "time", *table.columns[:-2]]], footage)

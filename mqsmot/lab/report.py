@@ -18,7 +18,7 @@ from .published import read_asset
 from .records import read_record
 from .tables import escape_markdown
 
-# %% ../../nbs/lab/14_report.ipynb #ceff9e7c
+# %% ../../nbs/lab/14_report.ipynb #750d7406
 ABOUT = {
     "toy": "Tiny models on generated scenes. They show that each experiment runs, and say little about real video.",
     "laptop": (
@@ -26,7 +26,8 @@ ABOUT = {
         "base first gets the same warm-up, from the shipped decoder's layers. All these had learned from COCO and from "
         "MOT17's first halves, under MQS and with denoising, which favours MQS and leaves denoising less to add. The "
         "thesis trains on hundreds of times as many clips, so compare the order of the rows with the quoted values, "
-        "not their level. A claim that fails here may still hold there."
+        "not their level. In so few steps the TPM hardly learns to move a box (Figure 3.5), so its rows test shadow "
+        "queries more than prediction. A claim that fails here may still hold at full size."
     ),
     "thesis": "The published settings, apart from any change that a table names.",
 }

@@ -17,7 +17,7 @@ from .datasets import DANCE, DRAWN_SIZE, MOT17, SPORTS, Data, has_frames
 from .runs import Evaluation, Run
 from ..presets import ABLATION, LITE, PAPER, THESIS, THESIS_DANCETRACK, THESIS_SPORTSMOT, TOY
 
-# %% ../../nbs/lab/04_scales.ipynb #ab0bbc26
+# %% ../../nbs/lab/04_scales.ipynb #531fb098
 @dataclass(frozen=True)
 class Budget:
     "The size of a scale's models, and how long they train."
@@ -45,8 +45,8 @@ _LAPTOP = LITE.set(
 )
 BUDGETS = {
     "toy": Budget(
-        TOY.set({"training.steps": 20, "training.warm_up": 5, "training.learning_rate": 5e-4}),
-        300,
+        TOY.set({"training.steps": 20, "training.warm_up": 5, "training.learning_rate": 5e-4, "clips.long_side": 240}),
+        250,
         TOY.set({"training.steps": 120}),
         (5, 5),
     ),
@@ -58,7 +58,7 @@ MAIN_COMPARISONS = ("table-5.5", "table-5.10", "table-5.15", "table-5.19", "pape
 DRAWN_FRAMES = 120  # scored in each drawn sequence
 INHERITED = ("decoder.layers.", "decoder.classify.", "decoder.locate.", "decoder.encode_cues.")
 
-# %% ../../nbs/lab/04_scales.ipynb #9b8ab08f
+# %% ../../nbs/lab/04_scales.ipynb #c09cc3d0
 class Trial(NamedTuple):
     "One row with one seed."
 
@@ -106,9 +106,10 @@ class Scale:
         if (self.name, table) == ("thesis", "equal-width"):
             raise InputError("equal-width has no thesis scale: the published detectors differ in width")
         rows = tables(self.budget.base).get(table, [])
-        augmented = {row.data for row in rows if "clips.style" in row.training}
+        cacheable = {MOT17, DANCE, SPORTS} if self.name == "toy" else {MOT17}
+        cacheable -= {row.data for row in rows if "clips.style" in row.training}
         return [
-            Trial(row, self.run(row, seed, cached=row.data == MOT17 and MOT17 not in augmented), self._evaluation(row))
+            Trial(row, self.run(row, seed, cached=row.data in cacheable), self._evaluation(row))
             for row in rows
             for seed in range(self.seeds if table in MAIN_COMPARISONS else 1)
         ]
@@ -152,6 +153,8 @@ class Scale:
         config = row.trained(self.budget.lite if row.setup == "lite" else self.budget.base)
         if data.form != "generated":
             config = config.set(taken(FINAL[row.data], "tracking.frame_rate"))
+        elif row.setup != "lite":  # at the thesis's 0.4, so small a model never lets go of a track
+            config = config.set({"tracking.detect": 0.5, "tracking.keep": 0.6, "tracking.revive": 0.7})
         if data.form == "drawn":
             width, height = DRAWN_SIZE[data.name]
             config = config.set({"tracking.image_size": (height, width), "clips.long_side": width})

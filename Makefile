@@ -20,7 +20,7 @@ test: .venv/has-tools  ## lint, types, the notebooks' own checks, and tests/ (wh
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/nbdev-test --n-workers 0
+	$(BIN)/nbdev-test --n-workers 0 --skip-folder-re '^[_.]|^guides'
 	$(BIN)/pytest -m "not slow"
 
 test-slow: .venv/has-tools  ## guides, experiments, packaging, full-size models, and real data if $MQSMOT_DATA is set

@@ -6,6 +6,7 @@ format:
   html:
     theme: cosmo
     toc: true
+    code-overflow: wrap
     html-math-method: mathml  # needs no script from the network
     grid:
       body-width: 1000px

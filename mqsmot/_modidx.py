@@ -489,6 +489,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'mqsmot.lab.scales': { 'mqsmot.lab.scales.Budget': ('lab/scales.html#budget', 'mqsmot/lab/scales.py'),
                                    'mqsmot.lab.scales.Scale': ('lab/scales.html#scale', 'mqsmot/lab/scales.py'),
                                    'mqsmot.lab.scales.Scale.__post_init__': ('lab/scales.html#scale.__post_init__', 'mqsmot/lab/scales.py'),
+                                   'mqsmot.lab.scales.Scale._brief': ('lab/scales.html#scale._brief', 'mqsmot/lab/scales.py'),
                                    'mqsmot.lab.scales.Scale._detector': ('lab/scales.html#scale._detector', 'mqsmot/lab/scales.py'),
                                    'mqsmot.lab.scales.Scale._evaluation': ('lab/scales.html#scale._evaluation', 'mqsmot/lab/scales.py'),
                                    'mqsmot.lab.scales.Scale._published': ('lab/scales.html#scale._published', 'mqsmot/lab/scales.py'),

@@ -18,7 +18,7 @@ from .published import read_asset
 from .records import read_record
 from .tables import escape_markdown
 
-# %% ../../nbs/lab/14_report.ipynb #750d7406
+# %% ../../nbs/lab/14_report.ipynb #92902608
 ABOUT = {
     "toy": "Tiny models on generated scenes. They show that each experiment runs, and say little about real video.",
     "laptop": (
@@ -27,7 +27,9 @@ ABOUT = {
         "MOT17's first halves, under MQS and with denoising, which favours MQS and leaves denoising less to add. The "
         "thesis trains on hundreds of times as many clips, so compare the order of the rows with the quoted values, "
         "not their level. In so few steps the TPM hardly learns to move a box (Figure 3.5), so its rows test shadow "
-        "queries more than prediction. A claim that fails here may still hold at full size."
+        "queries more than prediction. The long MOT17 tables with one seed score only the start of each sequence, so "
+        "their level is higher, and their noise may be larger than the one borrowed for them. A claim that fails here "
+        "may still hold at full size."
     ),
     "thesis": "The published settings, apart from any change that a table names.",
 }

@@ -75,9 +75,10 @@ def _announce(lab: Lab, names: Sequence[str], tasks: list[Task], in_full: bool) 
         if hours:
             log.info("about %.3g hours of training on one device like this one", sum(hours))
 
-# %% ../../nbs/lab/15_reproduce.ipynb #ea2f9ced
+# %% ../../nbs/lab/15_reproduce.ipynb #28c1d724
 _ENCRYPTED = KernelConfig({"KernelManager": {"transport_encryption": "auto"}})
-_KERNEL = {"kernel_name": "python3", "progress_bar": False, "config": _ENCRYPTED}
+_KERNEL: dict[str, Any] = {"kernel_name": "python3", "progress_bar": False, "config": _ENCRYPTED}
+_KERNEL["extra_arguments"] = ["--IPKernelApp.log_level=CRITICAL"]  # it logs the interrupt that ends it as an error
 
 
 def _execute(lab: Lab, entries: dict[str, Entry], parameters: dict[str, Any]) -> list[str]:

@@ -38,7 +38,7 @@ ABLATION = THESIS.set(
     }
 )
 
-# %% ../nbs/04_presets.ipynb #123a899a
+# %% ../nbs/04_presets.ipynb #68c5626d
 DEFORMABLE = {"model.base": "deformable", "model.feedforward": 1024}
 PAPER = ABLATION.set(
     {
@@ -54,6 +54,9 @@ PAPER = ABLATION.set(
         "training.batch": 2,
         "training.learning_rate": 2e-4,
         "tracking.image_size": (600, 1333),
+        "tracking.detect": 0.9,
+        "tracking.keep": 0.8,
+        "tracking.revive": 0.8,
     }
 )
 

@@ -85,7 +85,7 @@ def _additions() -> list[Row]:
         Row("No NMS between tracks", {}, {"tracking.track_nms": 1}, setup="lite"),
     ]
 
-# %% ../../nbs/lab/01_ablations.ipynb #148737ef
+# %% ../../nbs/lab/01_ablations.ipynb #53daa5c2
 def _denoising(name: str, **switches: Any) -> Row:
     plain = {"labels": 1} | switches  # only the rows that the table stars have label noise
     return Row(name, {**DENOISED, **{f"denoising.{key}": value for key, value in plain.items()}})
@@ -113,7 +113,7 @@ def tables(base: Config = ABLATION) -> dict[str, list[Row]]:
     shadows = Row("Shadow queries", WITH_TPM)
     paper = {
         **deformable,
-        **taken(PAPER, "model.neck", "model.background", "clips.frames", "clips.gaps", "clips.back"),
+        **taken(PAPER, "model.neck", "model.background", "clips.frames", "clips.gaps", "clips.back", *THRESHOLDS),
     }
     prior = {**paper, **taken(PAPER, "motion.model", "motion.entry")}
     older = [Row("Deformable", deformable), Row("Two-Stage", two_stage), Row("DAB-Deformable", dab)]

@@ -134,11 +134,11 @@ def test_without_data_old_rows_are_marked(edit, tmp_path, monkeypatch):
     monkeypatch.delenv("MQSMOT_DATA", raising=False)
     edit("model/decoder.py", "depth >= len", "depth > len")
     lab = Lab(out=tmp_path / "out")
-    lab.ablation("table-5.7", "Two bases")
-    commit = lab.grid.archive.read(lab.run_of("table-5.7", "MQS"))["commit"]
-    assert f"from other code ({commit})" in pd.read_csv(lab.out / "tables/table-5.7.csv")["remark"][0]
+    lab.ablation("table-5.5", "Bases")
+    commit = lab.grid.archive.read(lab.scale.trial("table-5.5", "MQS", seed=2).run)["commit"]
+    assert f"from other code ({commit})" in pd.read_csv(lab.out / "tables/table-5.5.csv")["remark"][3]
     with pytest.raises(InputError, match="has no MOT17"):
-        Lab(out=lab.out, force=True).outcomes("table-5.7")
+        Lab(out=lab.out, force=True).outcomes("table-5.5")
 
 
 def test_other_data_under_the_same_name_is_noticed(tmp_path):

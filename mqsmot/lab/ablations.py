@@ -16,7 +16,7 @@ from ..config import Config
 from .datasets import DANCE, MOT17, SPORTS
 from ..presets import ABLATION, PAPER
 
-# %% ../../nbs/lab/01_ablations.ipynb #82dd0d53
+# %% ../../nbs/lab/01_ablations.ipynb #24f83d0e
 Changes = Mapping[str, Any]
 
 
@@ -46,6 +46,7 @@ def taken(config: Config, *prefixes: str) -> Changes:
     return {name: value for name, value in config.flat().items() if name.startswith(prefixes)}
 
 
+# As a prefix, the first also takes `tracking.detection_nms`, so all rows have the thesis's 0.9.
 THRESHOLDS = ("tracking.detect", "tracking.keep", "tracking.revive", "tracking.patience")
 COMMON = taken(
     ABLATION,

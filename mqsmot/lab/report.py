@@ -18,7 +18,7 @@ from .published import read_asset
 from .records import read_record
 from .tables import escape_markdown
 
-# %% ../../nbs/lab/14_report.ipynb #92902608
+# %% ../../nbs/lab/14_report.ipynb #e952acfc
 ABOUT = {
     "toy": "Tiny models on generated scenes. They show that each experiment runs, and say little about real video.",
     "laptop": (
@@ -29,7 +29,8 @@ ABOUT = {
         "not their level. In so few steps the TPM hardly learns to move a box (Figure 3.5), so its rows test shadow "
         "queries more than prediction. The long MOT17 tables with one seed score only the start of each sequence, so "
         "their level is higher, and their noise may be larger than the one borrowed for them. A claim that fails here "
-        "may still hold at full size."
+        "may still hold at full size. Many identity switches here are two tracks that take turns on one person, which "
+        "the untuned thresholds allow (Table 5.18). The paper's two rows hardly track."
     ),
     "thesis": "The published settings, apart from any change that a table names.",
 }

@@ -30,7 +30,7 @@ export: .venv/has-tools  ## after editing a notebook: format it, clean it, and w
 	$(BIN)/ruff format .
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
-	$(BIN)/python -c "from mqsmot.settings_page import *; print(settings_page())" > docs/configuration.md
+	$(BIN)/python docs/settings_page.py > docs/configuration.md
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

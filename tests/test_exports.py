@@ -7,10 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from mqsmot.settings_page import settings_page
-
 ROOT = Path(__file__).parents[1]
-NOTEBOOKS = [*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/[!.]*/*.ipynb")]
+NOTEBOOKS = [path for path in ROOT.glob("nbs/**/*.ipynb") if not path.parent.name.startswith(".")]
 
 
 def modules(root):
@@ -31,7 +29,8 @@ def test_notebooks_are_small():
 
 
 def test_the_page_of_settings_is_current():
-    assert (ROOT / "docs/configuration.md").read_text(encoding="utf-8") == settings_page() + "\n", "run `make export`"
+    page = subprocess.check_output([sys.executable, ROOT / "docs/settings_page.py"], text=True)
+    assert (ROOT / "docs/configuration.md").read_text(encoding="utf-8") == page, "run `make export`"
 
 
 def test_links_lead_somewhere():

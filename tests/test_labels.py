@@ -5,8 +5,7 @@ import pandas as pd
 import pytest
 
 from mqsmot.data import labels
-from mqsmot.data.labels import COLUMNS, format_mot, mot_rows, read_mot, write_mot
-from mqsmot.data.protocols import choose_protocol, mark
+from mqsmot.data.labels import COLUMNS, choose_protocol, format_mot, mark, mot_rows, read_mot, write_mot
 from mqsmot.files import InputError
 
 CLEAN = "1,1,-10.5,20,30,80,1,1,0.25\n1,2,1338,20,30,80,0,7,1\n2,1,12,20,30,80,1,1,0.5\n"

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from mqsmot.boxes import refine_relative
+from mqsmot.boxes import refine_relative, relative_error
 from mqsmot.data.scenes import generate_scene
 from mqsmot.files import InputError
 from mqsmot.lab.datasets import Data
@@ -15,7 +15,7 @@ from mqsmot.motion.base import StayInPlace
 from mqsmot.motion.fitting import Task, fit_filter, fit_kalman, trajectories_of
 from mqsmot.motion.histories import pseudo_history
 from mqsmot.motion.kalman import KalmanFilter
-from mqsmot.motion.noise import FittedNoise, GaussianNoise, relative_error
+from mqsmot.motion.noise import FittedNoise, GaussianNoise
 from mqsmot.motion.tpm import SEEN, TrajectoryPredictor, features, prediction_loss
 
 both_variants = pytest.mark.parametrize("relative", [False, True])

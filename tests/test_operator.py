@@ -13,9 +13,8 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 import mqsmot
+from mqsmot.backends.operator import deformable_sample, plain_sample
 from mqsmot.files import InputError
-from mqsmot.model.operator import deformable_sample
-from mqsmot.model.sampling import plain_sample
 
 SHAPES = [(7, 9), (4, 5), (1, 3)]
 PIXELS = sum(height * width for height, width in SHAPES)
@@ -194,7 +193,7 @@ def test_forked_workers_after_use_in_the_parent(restore_threads):
 
 SAMPLE_ONCE = """
 import torch
-from mqsmot.model import cpu_kernel
+from mqsmot.backends import cpu_kernel
 value, locations = torch.ones(1, 4, 1, 8), torch.full((1, 1, 1, 1, 1, 2), 0.5)
 assert cpu_kernel.forward(value, [2, 2], locations, torch.ones(1, 1, 1, 1, 1)).sum() == 8
 print(cpu_kernel._compiled(cpu_kernel.forward_kernel, 8, torch.float32).cache_hits)

@@ -11,9 +11,8 @@ import pytest
 import torch
 from test_operator import SHAPES, assert_matches_plain, make_inputs, results, run_python
 
-from mqsmot.model import operator
-from mqsmot.model.operator import deformable_sample
-from mqsmot.model.sampling import plain_sample
+from mqsmot.backends import operator
+from mqsmot.backends.operator import deformable_sample, plain_sample
 
 MMCV_MODULE = "mmcv.ops.multi_scale_deform_attn"
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
@@ -33,7 +32,7 @@ def check_kernels(device):
 
 
 def check_under_interpreter():
-    kernels = import_module("mqsmot.model.cuda_kernel")
+    kernels = import_module("mqsmot.backends.cuda_kernel")
     operator._kernels = lambda _: kernels
     check_kernels("cpu")
 
@@ -42,7 +41,7 @@ def check_compiles_for_sm_90():
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from mqsmot.model.cuda_kernel import backward_kernel, forward_kernel
+    from mqsmot.backends.cuda_kernel import backward_kernel, forward_kernel
 
     constants = {"LEVELS": 4, "POINTS": 4, "HEAD_WIDTH": 32, "ROWS": 16, "CHANNELS": 32}
     known = dict.fromkeys(["rows", "pixels", "queries", "heads"], "i32") | dict.fromkeys(constants, "constexpr")
@@ -90,7 +89,7 @@ def test_default_route_on_a_gpu(monkeypatch, dtype):
 @pytest.fixture
 def routes(monkeypatch):
     "Make CPU tensors pass for CUDA ones, put stand-ins in the place of mmcv and Triton, and list those that are used."
-    used, cpu_kernel = [], import_module("mqsmot.model.cpu_kernel")
+    used, cpu_kernel = [], import_module("mqsmot.backends.cpu_kernel")
 
     def mmcv_apply(value, sizes, starts, locations, weights, step):
         used.append("mmcv")
@@ -105,7 +104,7 @@ def routes(monkeypatch):
 
     mmcv = SimpleNamespace(MultiScaleDeformableAttnFunction=SimpleNamespace(apply=mmcv_apply))
     monkeypatch.setitem(sys.modules, MMCV_MODULE, mmcv)
-    monkeypatch.setitem(sys.modules, "mqsmot.model.cuda_kernel", SimpleNamespace(forward=triton_forward))
+    monkeypatch.setitem(sys.modules, "mqsmot.backends.cuda_kernel", SimpleNamespace(forward=triton_forward))
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.delenv("MQSMOT_TRITON", raising=False)

@@ -9,17 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchvision.ops import box_iou, generalized_box_iou
 
-from mqsmot.boxes import from_corners, giou, iou, refine_relative, to_corners
+from mqsmot.boxes import from_corners, giou, iou, refine_relative, relative_error, to_corners
 from mqsmot.config import TrackingConfig
 from mqsmot.data.clips import Clips
-from mqsmot.data.labels import COLUMNS, read_mot, write_mot
-from mqsmot.data.protocols import mark
+from mqsmot.data.labels import COLUMNS, mark, read_mot, write_mot
 from mqsmot.data.sequences import MotSequence
 from mqsmot.data.splits import Source
 from mqsmot.model.queries import NOBODY, Kind, Predictions
 from mqsmot.model.tracks import TrackState
 from mqsmot.motion.kalman import KalmanFilter
-from mqsmot.motion.noise import relative_error
 from mqsmot.presets import TOY
 from mqsmot.tracking.life_cycle import advance, elapse
 

@@ -10,8 +10,8 @@ from torch.testing import assert_close
 from mqsmot.evaluation.peers import deformable_detr
 from mqsmot.files import InputError
 from mqsmot.model.network import Network
-from mqsmot.model.published import load_detector
-from mqsmot.model.trunks import normalise
+from mqsmot.model.published.detectors import load_detector
+from mqsmot.model.trunk import normalise
 from mqsmot.presets import THESIS, TOY
 from mqsmot.training.loop import train
 

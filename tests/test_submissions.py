@@ -5,7 +5,7 @@ import pytest
 
 from mqsmot.data.scenes import generate_scene
 from mqsmot.files import InputError
-from mqsmot.tracking.submissions import write_submission
+from mqsmot.tracking.to_files import write_submission
 
 NAMES = {
     "mot17": [f"MOT17-{number:02d}-FRCNN" for number in range(1, 15)],

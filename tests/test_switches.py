@@ -13,9 +13,8 @@ from mqsmot.data.splits import Source
 from mqsmot.model.network import Network
 from mqsmot.presets import TOY
 from mqsmot.tracking.tracker import Tracker
-from mqsmot.training.processes import Team
 from mqsmot.training.start import settle
-from mqsmot.training.trainer import Trainer
+from mqsmot.training.trainer import Team, Trainer
 
 BASE = TOY.set(
     {

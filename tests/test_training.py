@@ -17,13 +17,12 @@ from mqsmot.files import InputError
 from mqsmot.model.checkpoints import load_network, read_tensors
 from mqsmot.model.network import Network
 from mqsmot.model.queries import Kind, Queries
-from mqsmot.model.trunks import under
 from mqsmot.presets import TOY
+from mqsmot.tensors import under
 from mqsmot.tracking.feature_cache import FeatureCache
 from mqsmot.training.denoising import denoising_queries
 from mqsmot.training.loop import train
-from mqsmot.training.processes import Team
-from mqsmot.training.trainer import Trainer
+from mqsmot.training.trainer import Team, Trainer
 
 THESIS_RECIPE = {"training.recipe": "last_frame", "clips.frames": 2, "motion.model": "tpm", "motion.entry": "shadow"}
 

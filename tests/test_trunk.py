@@ -6,10 +6,11 @@ from torch.testing import assert_close
 from transformers import DetrModel
 
 from mqsmot import Tracker
+from mqsmot.backends.precision import fast_precision
 from mqsmot.data.demo import DEMO_CLIP
 from mqsmot.data.video import Video
-from mqsmot.model.precision import fast_precision
-from mqsmot.model.trunks import DETR_REPOSITORY, DETR_REVISION, DetrTrunk, normalise
+from mqsmot.model.trunk import normalise
+from mqsmot.model.variants.trunks import DETR_REPOSITORY, DETR_REVISION, DetrTrunk
 from mqsmot.tracking.tracker import as_tensor
 
 

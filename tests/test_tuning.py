@@ -7,6 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from mqsmot.backends.precision import has_fast_bf16
 from mqsmot.data.scenes import generate_scene
 from mqsmot.evaluation import tuning
 from mqsmot.evaluation.metrics import COMBINED
@@ -14,9 +15,8 @@ from mqsmot.evaluation.tuning import search, tune
 from mqsmot.evaluation.validation import evaluate
 from mqsmot.files import InputError
 from mqsmot.model.checkpoints import SHIPPED_WEIGHTS, read_tensors, save_network
-from mqsmot.model.heads import ClassHead
+from mqsmot.model.geometry import ClassHead
 from mqsmot.model.network import Network
-from mqsmot.model.precision import has_fast_bf16
 from mqsmot.presets import TOY
 from mqsmot.tracking.feature_cache import FeatureCache, encoder_digest
 from mqsmot.tracking.tracker import Tracker

@@ -24,8 +24,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from .images import Frame, list_images, read_image
-from .labels import read_mot, read_text, refuse_rows
-from .protocols import choose_protocol, mark
+from .labels import choose_protocol, mark, read_mot, read_text, refuse_rows
 from .video import Video, is_video
 from ..files import InputError, cache_folder
 

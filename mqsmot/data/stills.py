@@ -12,8 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from .labels import BOX, COLUMNS, read_text
-from .protocols import mark
+from .labels import BOX, COLUMNS, mark, read_text
 from .sequences import DEFAULT_FPS, ImageFiles, MotSequence
 from ..files import InputError
 

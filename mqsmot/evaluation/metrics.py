@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 from trackeval.metrics import CLEAR, HOTA, Count, Identity
 
-from ..data.labels import BOX, MAX_OBJECTS, UNKNOWN
-from ..data.protocols import DISTRACTORS
+from ..data.labels import BOX, DISTRACTORS, MAX_OBJECTS, UNKNOWN
 from ..data.sequences import MotSequence, check_names
 from ..files import InputError
 

@@ -17,8 +17,7 @@ from ..data.sequences import MotSequence
 from .metrics import COMBINED, score
 from ..model.network import Network
 from ..tracking.feature_cache import FeatureCache
-from ..tracking.results import Tracks
-from ..tracking.tracker import Tracker
+from ..tracking.tracker import Tracker, Tracks
 
 # %% ../../nbs/evaluation/03_validation.ipynb #4aaebab4
 def to_table(results: Iterable[Tracks]) -> pd.DataFrame:

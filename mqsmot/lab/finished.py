@@ -16,10 +16,9 @@ from matplotlib.figure import Figure
 
 from ..data.labels import read_mot
 from ..data.sequences import MotSequence
-from ..evaluation.errors import verdicts
+from ..evaluation.errors import close_up, find_switches, verdicts
 from ..evaluation.metrics import COMBINED, HEADLINE
 from ..evaluation.validation import evaluate
-from .close_ups import close_up, find_switches
 from .datasets import load
 from .runs import CACHE, Evaluation, Run, tracker_of
 from ..tracking.tracker import Tracker

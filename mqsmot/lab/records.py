@@ -56,8 +56,8 @@ def data_of(job: Job) -> list[Data]:
 
 # %% ../../nbs/lab/05_records.ipynb #35baca47
 _READERS = ("files", "fingerprints", "data.labels", "data.splits", "data.stills", "data.video", "lab.datasets")
-_KERNELS = ("model.cpu_kernel", "model.cuda_kernel")  # imported by name, when first used
-_TPM = ("motion.tpm", "motion.noise", "motion.histories", "training.teaching_motion")
+_KERNELS = ("backends.cpu_kernel", "backends.cuda_kernel")  # imported by name, when first used
+_TPM = ("motion.tpm", "motion.noise", "motion.histories")
 
 
 def code_of(job: Job) -> dict[str, str]:

@@ -16,8 +16,6 @@ from typing import Any
 import papermill
 from traitlets.config import Config as KernelConfig
 
-from ..evaluation.timing import in_turns
-from ..evaluation.workloads import at_size, training_step
 from ..files import InputError
 from .catalogue import Entry, choose
 from .datasets import load
@@ -25,8 +23,9 @@ from .laboratory import Lab
 from .report import write_report
 from .runs import Run
 from .tasks import Task
+from ..measurements.timing import at_size, in_turns, training_step
 from ..model.network import Network
-from ..model.published import load_detector
+from ..model.published.detectors import load_detector
 from ..training.start import settle
 
 log = logging.getLogger(__name__)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..backends.precision import best_device
 from ..config import Config
 from ..data.labels import write_mot
 from ..evaluation.metrics import score
@@ -27,7 +28,6 @@ from mqsmot.model.checkpoints import (
     write_tensors,
 )
 from ..model.network import FEATURE_PARTS, OPTIONAL_PARTS, Network
-from ..model.precision import best_device
 from ..model.queries import Kind, track_answers
 from ..tracking.feature_cache import FeatureCache
 from ..tracking.tracker import Tracker

@@ -14,13 +14,13 @@ from pathlib import Path
 
 import torch
 
+from ..backends.precision import best_device
 from ..fingerprints import digest
 from .datasets import load
 from .finished import Finished
 from .records import Archive, Job, Measurement, Record, commit_of, data_of, file_digest
 from .runs import Evaluation, Run, evaluate_run, save_detector, train_run
 from ..model.checkpoints import WEIGHTS_NAME
-from ..model.precision import best_device
 from ..training.run_folder import describe_hardware
 
 # %% ../../nbs/lab/06_tasks.ipynb #83ed25c6

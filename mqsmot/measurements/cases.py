@@ -10,7 +10,7 @@ from typing import Any
 
 import pandas as pd
 
-from ..lab.close_ups import close_up, find_switches
+from ..evaluation.errors import close_up, find_switches
 from ..lab.datasets import load
 from ..lab.finished import Finished
 from .pictures import pack

@@ -14,11 +14,10 @@ import pandas as pd
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from ..backends.precision import best_device
 from ..config import Config
-from ..evaluation.timing import in_turns, time_parts
-from ..evaluation.workloads import PARTS, tracked_frame, training_step
+from .timing import PARTS, in_turns, time_parts, tracked_frame, training_step
 from ..model.network import Network
-from ..model.precision import best_device
 
 # %% ../../nbs/measurements/01_costs.ipynb #1682d34f
 def peak_megabytes(config: Config) -> float:

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from ..evaluation.workloads import hold_tracks
 from ..lab.finished import Finished
 from .pictures import pack, showable_footage
+from .timing import hold_tracks
 from ..model.queries import Kind
 from ..motion.tpm import SEEN, features
 from ..tracking.inspection import look_inside

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..evaluation.timing import Job, in_turns
+from ..backends.precision import best_device
+from .timing import Job, in_turns
 from ..model.attention import DeformableAttention
-from ..model.precision import best_device
 
 # %% ../../nbs/measurements/02_scaling.ipynb #8994744f
 WIDTH, HEADS, QUERIES = 256, 8, 300

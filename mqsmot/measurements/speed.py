@@ -15,15 +15,14 @@ from typing import Any, TypeVar
 
 import torch
 
+from ..backends.precision import best_device, has_fast_bf16
 from ..data.sequences import MotSequence
 from ..evaluation.metrics import COMBINED, HEADLINE, score
 from ..evaluation.validation import to_table
 from ..files import InputError
 from ..lab.datasets import Data, load
 from ..lab.finished import Finished
-from ..model.precision import best_device, has_fast_bf16
-from ..tracking.results import Tracks
-from ..tracking.tracker import Tracker
+from ..tracking.tracker import Tracker, Tracks
 
 # %% ../../nbs/measurements/09_speed.ipynb #4468b2ec
 T = TypeVar("T")

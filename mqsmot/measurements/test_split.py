@@ -12,8 +12,7 @@ from ..data.sequences import distinct, find_sequences
 from ..lab.datasets import MOT17
 from ..lab.finished import Finished
 from ..tracking.footage import Footage
-from ..tracking.submissions import Benchmark, write_submission
-from ..tracking.to_files import track_footage
+from ..tracking.to_files import Benchmark, track_footage, write_submission
 
 # %% ../../nbs/measurements/10_test_split.ipynb #18840c2c
 def submit(finished: Finished) -> str:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..bundles import Bundle
+from ..tensors import Bundle
 
 # %% ../../nbs/motion/01_base.ipynb #f7f67eed
 @dataclass(frozen=True)

@@ -17,12 +17,12 @@ from scipy.optimize import minimize
 from torch import Tensor
 
 from ..boxes import iou
-from ..bundles import Bundle
 from ..files import InputError
 from .base import Forecast, MotionModel
 from .histories import replay
 from .kalman import KalmanFilter
 from .noise import GaussianNoise
+from ..tensors import Bundle
 
 if TYPE_CHECKING:
     from mqsmot.data.sequences import MotSequence

@@ -11,10 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..boxes import refine_relative
+from ..boxes import SMALLEST, refine_relative, relative_error
 from .base import Forecast, MotionModel
-from .kalman import SMALLEST
-from .noise import relative_error
 
 # %% ../../nbs/motion/04_tpm.ipynb #d906e79f
 SCORE, AGE, SEEN = 4, 5, 6  # the columns of a remembered box, after its four coordinates

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from ..boxes import to_corners
 from ..config import TrackingConfig
-from ..model.neck import Features
 from ..model.network import Network
 from ..model.queries import Predictions
 from ..model.tracks import Guidance, TrackState
+from ..model.trunk import Features
 from .life_cycle import advance, elapse
 
 # %% ../../nbs/tracking/02_frame_step.ipynb #586c54b0

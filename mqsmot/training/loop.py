@@ -16,19 +16,18 @@ import pandas as pd
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
+from ..backends.precision import best_device
 from ..config import Config, TrainingConfig
 from ..data.clips import Clips, Sample
 from ..data.splits import Source
 from ..files import InputError
 from ..model.checkpoints import save_network
 from ..model.network import Network
-from ..model.precision import best_device
 from ..tracking.feature_cache import FeatureCache
 from .cached_clips import CachedClips, is_cacheable
-from .processes import join_team
 from .run_folder import Record, describe_hardware, is_saved, open_run, save_run
 from .start import data_fingerprint, settle, starting_network
-from .trainer import Trainer
+from .trainer import Trainer, join_team
 
 # %% ../../nbs/training/11_loop.ipynb #0696d9aa
 Validate = Callable[[Network], dict[str, float]]

@@ -15,7 +15,7 @@ from torchvision.ops import sigmoid_focal_loss
 
 from ..boxes import iou
 from ..config import Config
-from ..data.targets import Targets
+from ..data.clips import Targets
 from ..model.queries import NOBODY, Kind, Predictions
 from ..model.selection import Proposals
 from mqsmot.training.matching import (

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..boxes import area, giou, intersection, iou
 from ..config import Config
-from ..data.targets import Targets
+from ..data.clips import Targets
 from ..model.queries import NOBODY, Kind, Predictions, follows_track
 from ..model.selection import Proposals
 

@@ -12,21 +12,20 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from ..backends.precision import fast_precision
 from ..config import DenoisingConfig
 from ..data.clips import Sample
-from ..model.neck import Features
 from ..model.network import Network
-from ..model.precision import fast_precision
 from ..model.queries import Kind, Queries
 from ..model.tracks import Guidance, TrackState
+from ..model.trunk import Features
 from ..motion.base import Forecast
 from ..tracking.life_cycle import elapse
 from .cached_clips import encode
+from .carrying import Evidence, carry, forecast_loss, give_past, observe_errors
 from .denoising import add_noise, denoising_queries
 from .losses import decoder_losses, proposal_loss
 from .matching import match, rows_of
-from .teaching_motion import Evidence, forecast_loss, give_past, observe_errors
-from .teaching_tracks import carry
 
 # %% ../../nbs/training/05_step.ipynb #4d292df6
 Losses = dict[str, Tensor]

@@ -18,7 +18,7 @@ from pathlib import Path
 from threading import current_thread, main_thread
 from typing import Any
 
-from .files import InputError
+from .files import InputError, claim
 
 # %% ../nbs/06_cli.ipynb #dcbf3762
 def _track(args: Namespace) -> None:
@@ -27,22 +27,20 @@ def _track(args: Namespace) -> None:
     if args.submission and (args.half or args.stride != 1):
         raise InputError("a submission needs every frame, so neither --half nor --stride")
     found = [footage.paced(args.stride, args.fps) for footage in find_footage(args.source, args.half)]
-    protect_inputs(found, args.out, args.video)  # bad input fails before PyTorch loads
+    archive = [args.out / f"{args.submission}.zip"] if args.submission else []
+    with claim(*protect_inputs(found, args.out, args.video), *archive):  # bad input fails before PyTorch loads
+        from mqsmot.config import parse_settings
+        from mqsmot.tracking.to_files import track_footage, write_submission
+        from mqsmot.tracking.tracker import Tracker
 
-    from mqsmot.config import parse_settings
-    from mqsmot.tracking.to_files import track_footage
-    from mqsmot.tracking.tracker import Tracker
+        settings = {name.removeprefix("tracking."): value for name, value in parse_settings(args.set).items()}
+        tracker = Tracker.from_pretrained(args.weights, **settings)
+        for footage in found:
+            print(track_footage(tracker, footage, args.out, args.video))
+        if args.submission:
+            from mqsmot.data.sequences import find_sequences
 
-    settings = {name.removeprefix("tracking."): value for name, value in parse_settings(args.set).items()}
-    tracker = Tracker.from_pretrained(args.weights, **settings)
-    for footage in found:
-        print(track_footage(tracker, footage, args.out, args.video))
-    if args.submission:
-        from mqsmot.data.sequences import find_sequences
-        from mqsmot.tracking.to_files import write_submission
-
-        sequences = find_sequences(args.source, labels_only=True)
-        print(write_submission(args.submission, args.out, sequences, args.out / f"{args.submission}.zip"))
+            print(write_submission(args.submission, args.out, find_sequences(args.source, labels_only=True), *archive))
 
 
 def _eval(args: Namespace) -> None:

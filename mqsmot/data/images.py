@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from ..files import InputError
+from ..files import MARKS, InputError, is_own
 
 # %% ../../nbs/data/02_images.ipynb #e3e21616
 class Frame(NamedTuple):
@@ -94,4 +94,7 @@ def list_images(folder: str | Path) -> list[Path]:
         files = [path for path in Path(folder).iterdir() if not path.name.startswith(".") and not path.is_dir()]
     except OSError as error:
         raise InputError(f"{folder}: {error.strerror}") from error
-    return sorted((path for path in files if path.suffix.lower() in IMAGE_SUFFIXES), key=_natural_order)
+    images = (path for path in files if path.suffix.lower() in IMAGE_SUFFIXES)
+    if (Path(folder) / MARKS).is_dir():  # a run's curves, say, are no footage
+        images = (path for path in images if not is_own(path))
+    return sorted(images, key=_natural_order)

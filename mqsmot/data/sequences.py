@@ -26,7 +26,7 @@ from PIL import Image
 from .images import Frame, list_images, read_image
 from .labels import choose_protocol, mark, read_mot, read_text, refuse_rows
 from .video import Video, is_video
-from ..files import InputError, cache_folder
+from ..files import InputError, cache_folder, is_own
 
 # %% ../../nbs/data/04_sequences.ipynb #90acc1d6
 FrameReader = Callable[[int], NDArray[np.uint8]]
@@ -170,7 +170,8 @@ def _count_frames(video: Path) -> int:
 
 
 def _videos(folder: Path) -> list[Path]:
-    return [path for path in sorted(folder.iterdir()) if path.name[0] != "." and path.is_file() and is_video(path)]
+    files = (path for path in sorted(folder.iterdir()) if path.name[0] != "." and path.is_file())
+    return [path for path in files if is_video(path) and not is_own(path)]
 
 
 def _load(path: Path, protocol: str | None, labels_only: bool) -> MotSequence:
@@ -206,14 +207,14 @@ def _load(path: Path, protocol: str | None, labels_only: bool) -> MotSequence:
         length = _count_frames(videos[0])
 
     truth, open_ended = None, not length
-    if labels := next((file for file in candidates if file.is_file()), None):
+    if labels := next((file for file in candidates if file.is_file() and (file == path or not is_own(file))), None):
         truth, protocol = _read_truth(labels, name, length or None, protocol)
         length = length or int(truth["frame"].to_numpy().max(initial=0))
     return MotSequence(name, length, fps, size, truth, protocol or "plain", read, str(path.resolve()), 1, open_ended)
 
 # %% ../../nbs/data/04_sequences.ipynb #ad6d4b12
 def _is_sequence(folder: Path) -> bool:
-    return any((folder / sign).exists() for sign in ("seqinfo.ini", "img1", *_LABELS))
+    return any((folder / sign).exists() and not is_own(folder / sign) for sign in ("seqinfo.ini", "img1", *_LABELS))
 
 
 def _search(folder: Path, seen: set[Path]) -> list[Path]:

@@ -20,9 +20,9 @@ from ..data.images import Frame
 from ..data.labels import UNKNOWN, format_mot, mot_rows, read_mot, refuse_rows
 from ..data.sequences import MotSequence
 from ..data.video import read_ahead
-from ..files import InputError, atomic
+from ..files import InputError, claim, growing, move, writing
 from .drawing import Painter
-from .footage import Footage
+from .footage import Footage, protect_inputs, result_paths
 from .tracker import Tracker, Tracks
 from .video_writer import VideoWriter
 
@@ -38,29 +38,31 @@ def follow_footage(tracker: Tracker, footage: Footage) -> Generator[tuple[int, F
 
 def track_footage(tracker: Tracker, footage: Footage, folder: Path, video: bool = False) -> Path:
     "Write `folder/<name>.txt`, and with `video` also `folder/<name>.mp4`."
-    text, film = (folder / f"{footage.name}.partial{suffix}" for suffix in (".txt", ".mp4"))
+    text, partial_text, film, partial_film = result_paths(footage.name, folder, video=True)
     several_classes, painter, done = len(tracker.network.config.model.classes) > 1, Painter(), 0
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with (
-            text.open("w", encoding="utf-8", newline="\n") as rows,
-            VideoWriter(film, footage.fps / footage.stride) as writer,
-            closing(follow_footage(tracker, footage)) as results,
-        ):
-            for done, frame, tracks in results:
-                labels = tracks.labels if several_classes else None
-                rows.write(format_mot(mot_rows(done, tracks.ids, tracks.boxes, tracks.scores, labels)))
-                rows.flush()
-                if video:
-                    writer.write(Frame(painter.draw(frame.image, tracks.ids, tracks.boxes), frame.timestamp))
-    except (InputError, KeyboardInterrupt) as error:
-        if not done:
-            text.unlink(missing_ok=True)
-            raise
-        raise InputError(f"{str(error) or 'interrupted'}; the partial result, to frame {done}, is in {text}") from error
-    if video and done:
-        film.replace(folder / f"{footage.name}.mp4")
-    return text.replace(folder / f"{footage.name}.txt")
+    with claim(*protect_inputs([footage], folder, video)):
+        try:
+            with (
+                growing(partial_text) as append,
+                VideoWriter(partial_film, footage.fps / footage.stride) as writer,
+                closing(follow_footage(tracker, footage)) as results,
+            ):
+                for number, frame, tracks in results:
+                    labels = tracks.labels if several_classes else None
+                    append(format_mot(mot_rows(number, tracks.ids, tracks.boxes, tracks.scores, labels)))
+                    done = number
+                    if video:
+                        writer.write(Frame(painter.draw(frame.image, tracks.ids, tracks.boxes), frame.timestamp))
+                append("")  # no frames make an empty result
+        except (InputError, KeyboardInterrupt) as error:
+            if not done:
+                raise
+            cause = str(error) or "interrupted"
+            raise InputError(f"{cause}; the partial result, to frame {done}, is in {partial_text}") from error
+        if video and done:
+            move(partial_film, film)
+        move(partial_text, text)
+    return text
 
 # %% ../../nbs/tracking/07_to_files.ipynb #af5e59af
 Benchmark = Literal["mot17", "mot20", "dancetrack", "sportsmot"]
@@ -123,7 +125,7 @@ def write_submission(benchmark: Benchmark, results: Path, sequences: list[MotSeq
     if out.suffix != ".zip" or out.is_dir():
         raise InputError(f"{out}: a submission is a file whose name ends in .zip")
     groups = _copies(benchmark, sequences)
-    with atomic(out) as scratch, ZipFile(scratch, "w", ZIP_DEFLATED) as archive:
+    with writing(out) as scratch, ZipFile(scratch, "w", ZIP_DEFLATED) as archive:
         for name, copies in sorted(groups.items()):
             text = _text(results, copies)
             for path in LAYOUTS[benchmark].paths:

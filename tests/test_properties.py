@@ -88,7 +88,7 @@ def test_life_cycle(seed, detect, keep, revive, patience, dt):
     config = TrackingConfig(detect=detect, keep=keep, revive=revive, patience=patience, detection_nms=1)
     rng, motion, none, next_id = torch.Generator().manual_seed(seed), KalmanFilter(), torch.zeros(0), torch.tensor(1)
     nowhere = torch.zeros(0, 4)
-    tracks = TrackState(none.long(), torch.zeros(0, 2), nowhere, none, none.long(), none, motion.start(nowhere, none))
+    tracks = TrackState.born(none.long(), torch.zeros(0, 2), nowhere, none, none.long(), motion)
     waited = {}  # the same rules, one track at a time
     for _ in range(12):
         count = len(tracks) + 3

@@ -28,7 +28,8 @@ from mqsmot.model.checkpoints import (
     write_tensors,
 )
 from ..model.network import FEATURE_PARTS, OPTIONAL_PARTS, Network
-from ..model.queries import Kind, track_answers
+from ..model.queries import Kind
+from ..model.shadows import track_answers
 from ..tracking.feature_cache import FeatureCache
 from ..tracking.tracker import Tracker
 from ..training.loop import train

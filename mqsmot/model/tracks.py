@@ -6,18 +6,21 @@
 __all__ = ['TrackState', 'Guidance']
 
 # %% ../../nbs/model/08_tracks.ipynb #d00d6299
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from ..config import Entry
+from .prior import scatter_points
 from .queries import Kind, Queries
+from .shadows import with_shadows
 from ..motion.base import Forecast, MotionModel
-from ..motion.kalman import KalmanFilter
 from ..tensors import Bundle
 
-# %% ../../nbs/model/08_tracks.ipynb #fda613c9
+# %% ../../nbs/model/08_tracks.ipynb #e4ca04c7
 @dataclass(frozen=True)
 class TrackState(Bundle):
     "All that is remembered from one frame to the next, with a row for each track."
@@ -30,7 +33,25 @@ class TrackState(Bundle):
     unseen: Tensor  # frames since then: 0 for an active track
     motion: Tensor  # the motion model's state
 
-# %% ../../nbs/model/08_tracks.ipynb #d00d4a19
+    @classmethod
+    def born(
+        cls, ids: Tensor, content: Tensor, boxes: Tensor, scores: Tensor, labels: Tensor, model: MotionModel
+    ) -> Self:
+        "Tracks that have just been found for the first time."
+        return cls(ids, content, boxes, scores, labels, torch.zeros_like(scores), model.start(boxes, scores))
+
+    def seen_again(self, content: Tensor, boxes: Tensor, scores: Tensor, model: MotionModel) -> Self:
+        "These tracks, if all have just been found again."
+        unseen, motion = torch.zeros_like(scores), model.observe(self.motion, boxes, scores)
+        return replace(self, content=content, boxes=boxes, scores=scores, unseen=unseen, motion=motion)
+
+    @classmethod
+    def restore(cls, saved: Mapping[str, Tensor], model: MotionModel) -> Self:
+        "Tracks from their `saved` fields. A field that did not exist then starts as in a newborn track."
+        newborn = cls.born(saved["ids"], saved["content"], saved["boxes"], saved["scores"], saved["labels"], model)
+        return replace(newborn, **saved)
+
+# %% ../../nbs/model/08_tracks.ipynb #329ce831
 @dataclass(frozen=True)
 class Guidance:
     "A motion model, and the way its predictions reach the decoder."
@@ -52,19 +73,11 @@ class Guidance:
         self, tracks: TrackState, forecast: Forecast, image_size: tuple[int, int], rng: torch.Generator | None
     ) -> Queries:
         "The queries that look for `tracks`."
-        spread = (10 * forecast.spread.mean(-1)).log1p()
-        cues = torch.stack([tracks.scores, torch.ones_like(spread), tracks.unseen.log1p() / 2, spread], -1)
-        rows = torch.arange(tracks.rows, device=cues.device)
+        ones, rows = torch.ones_like(tracks.scores), torch.arange(tracks.rows, device=tracks.ids.device)
+        cues = torch.stack([tracks.scores, ones, tracks.unseen, forecast.spread.mean(-1)], -1)
         queries = Queries.of(Kind.TRACK, tracks.content, forecast.boxes, owner=rows, cues=cues)
         if self.entry == "shadow":
-            shadows = replace(queries, kind=torch.full_like(rows, Kind.SHADOW))
-            return Queries.cat([replace(queries, anchors=tracks.boxes), shadows])
+            return with_shadows(queries, tracks.boxes)
         if self.entry == "points":
-            deviation = (forecast.spread * forecast.boxes[:, 3:]).detach()
-            if isinstance(self.motion, KalmanFilter):  # its noise is as wide as it is high in pixels, not in fractions
-                deviation = deviation * deviation.new_tensor([image_size[0] / image_size[1], 1])
-            shape = queries.scatter.shape
-            draws = (torch.randn(shape, generator=rng) if rng else torch.randn(shape)).to(deviation.device)
-            draws[:, 0] = 0
-            return replace(queries, scatter=draws * deviation[:, None])
+            return scatter_points(queries, self.motion.deviation(forecast, image_size), rng)
         return queries

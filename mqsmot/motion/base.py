@@ -41,6 +41,17 @@ class MotionModel(nn.Module):
         "The state after seeing `boxes` now."
         raise NotImplementedError
 
+    def deviation(self, forecast: Forecast, image_size: tuple[int, int]) -> Tensor:
+        "The spread of a `forecast` [tracks, 2], in fractions of the image's width and height."
+        return forecast.spread * forecast.boxes[:, 3:]
+
+    def loss(self, boxes: Tensor, truth: Tensor) -> Tensor:
+        "For a model that learns: one loss for each of its forecast `boxes`."
+        raise NotImplementedError
+
+    def record_residuals(self, boxes: Tensor, truth: Tensor) -> None:
+        "For a model that learns: take note of how its forecasts erred, if it has any use for that."
+
 # %% ../../nbs/motion/01_base.ipynb #4b8a1914
 class StayInPlace(MotionModel):
     "Expects each track where it was last seen."

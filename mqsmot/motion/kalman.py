@@ -53,6 +53,11 @@ class KalmanFilter(MotionModel):
         centre, (aspect, height) = state[:, 0, :2], state[:, 0, 2:].clamp(min=SMALLEST).split(1, -1)
         return Forecast(torch.cat([centre, aspect * height, height], -1), state[:, 2, :2].sqrt() / height)
 
+    def deviation(self, forecast: Forecast, image_size: tuple[int, int]) -> Tensor:
+        deviation = super().deviation(forecast, image_size)
+        # The filter's noise is as wide as it is high in pixels, not in fractions of the image.
+        return deviation * deviation.new_tensor([image_size[0] / image_size[1], 1])
+
     def observe(self, state: Tensor, boxes: Tensor, scores: Tensor) -> Tensor:
         position, velocity, p_pp, p_pv, p_vv = state.unbind(1)
         surprise = _coordinates(boxes) - position

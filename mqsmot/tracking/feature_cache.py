@@ -34,7 +34,7 @@ def encoder_digest(tracker: Tracker) -> str:
     network, config, model = tracker.network, tracker.config, tracker.network.config.model
     with fast_precision(network.device):
         arithmetic = network.device.type, active_dtype(network.device), has_fast_int8(), torch.__version__
-    parts, whole = module_digests("model.variants.trunks", "model.encoder"), module_digests("tracking.tracker")
+    parts, whole = module_digests("model.variants.assembly"), module_digests("tracking.tracker")
     code = [
         whole[name] for name in (*parts, "model.network", "tracking.frame_step", "tracking.tracker") if name != "config"
     ]

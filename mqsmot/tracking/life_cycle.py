@@ -14,7 +14,8 @@ from torchvision.ops import nms
 
 from ..boxes import iou, to_corners
 from ..config import TrackingConfig
-from ..model.queries import Kind, Predictions, track_answers
+from ..model.queries import Kind, Predictions
+from ..model.shadows import track_answers
 from ..model.tracks import TrackState
 from ..motion.base import MotionModel
 
@@ -27,7 +28,7 @@ def elapse(tracks: TrackState, dt: float | Tensor, motion: MotionModel) -> Track
 def start_tracks(found: Predictions, ids: Tensor, motion: MotionModel) -> TrackState:
     "A new track for each prediction."
     boxes, scores, labels = found.boxes[:, -1].detach(), found.scores.detach(), found.logits[:, -1].argmax(-1)
-    return TrackState(ids, found.content, boxes, scores, labels, torch.zeros_like(scores), motion.start(boxes, scores))
+    return TrackState.born(ids, found.content, boxes, scores, labels, motion)
 
 # %% ../../nbs/tracking/01_life_cycle.ipynb #85ca300b
 def _survivors(boxes: Tensor, scores: Tensor, labels: Tensor, candidates: Tensor, threshold: float) -> Tensor:
@@ -47,8 +48,7 @@ def continue_tracks(
     confident = scores > torch.where(tracks.unseen == 0, config.keep, config.revive)
     seen = _survivors(boxes, scores, tracks.labels, confident, config.track_nms)
 
-    observed = motion.observe(tracks.motion, boxes, scores)
-    updated = TrackState(tracks.ids, found.content, boxes, scores, tracks.labels, torch.zeros_like(scores), observed)
+    updated = tracks.seen_again(found.content, boxes, scores, motion)
     tracks = updated.where(seen, replace(tracks, unseen=tracks.unseen + dt))
     return tracks[tracks.unseen <= config.patience + 1e-3]  # dt comes from timestamps, which are rounded
 

@@ -21,7 +21,6 @@ from ..model.tracks import TrackState
 from ..motion.base import Forecast, MotionModel
 from ..motion.histories import pseudo_history
 from ..motion.noise import Noise
-from ..motion.tpm import TrajectoryPredictor, prediction_loss
 from ..tensors import uniform
 from ..tracking.life_cycle import continue_tracks, start_tracks
 from .matching import look_up, rows_of
@@ -86,9 +85,9 @@ def _with_truth(forecast: Forecast, ids: Tensor, targets: Targets) -> tuple[Tens
     return forecast.boxes[rows != NOBODY], targets.boxes[rows[rows != NOBODY]]
 
 
-def forecast_loss(forecast: Forecast, ids: Tensor, targets: Targets, config: Config) -> Tensor:
-    "The weighted prediction loss (Eq. 3.6), as a mean over the tracks."
-    losses = prediction_loss(*_with_truth(forecast, ids, targets))
+def forecast_loss(motion: MotionModel, forecast: Forecast, ids: Tensor, targets: Targets, config: Config) -> Tensor:
+    "The motion model's own loss, weighted as in Eq. 3.6, as a mean over the tracks."
+    losses = motion.loss(*_with_truth(forecast, ids, targets))
     return config.motion.prediction_weight * losses.sum() / max(len(losses), 1)
 
 # %% ../../nbs/training/04_carrying.ipynb #041c1b65
@@ -111,8 +110,7 @@ def observe_errors(found: Predictions, matches: Tensor, forecast: Forecast, ids:
 
 
 def learn_from(evidence: list[Evidence], network: Network) -> None:
-    "Update the noise of the pseudo-histories, and the spread of the TPM's forecasts."
-    assert isinstance(network.motion, TrajectoryPredictor)
+    "Update the noise of the pseudo-histories, and the spread of the motion model's forecasts."
     for frame in evidence:
         network.motion.record_residuals(*(column.to(network.device) for column in frame.of_forecast))
         if network.history_noise:

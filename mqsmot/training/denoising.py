@@ -15,6 +15,7 @@ from ..boxes import iou
 from ..config import Config, DenoisingConfig
 from ..data.clips import Targets
 from ..model.queries import NOBODY, Kind, Queries
+from ..model.variants.assembly import geometry_of
 from ..tensors import uniform
 from .matching import findable
 
@@ -72,4 +73,4 @@ def denoising_queries(
         queries = Queries.cat(
             [queries, replace(originals, anchors=far, owner=torch.full_like(originals.owner, NOBODY))]
         )
-    return replace(queries, anchors=queries.anchors.clamp(0, 1)) if config.model.geometry == "absolute" else queries
+    return replace(queries, anchors=geometry_of(config.model).confine(queries.anchors))

@@ -17,6 +17,7 @@ from ..config import Config
 from ..data.clips import Targets
 from ..model.queries import NOBODY, Kind, Predictions, follows_track
 from ..model.selection import Proposals
+from ..model.variants.assembly import geometry_of
 
 # %% ../../nbs/training/01_matching.ipynb #d9ed1c01
 ALPHA = 0.25  # the focal loss's weight of positives
@@ -24,9 +25,7 @@ ALPHA = 0.25  # the focal loss's weight of positives
 
 def box_distance(boxes: Tensor, truth: Tensor, config: Config) -> Tensor:
     "The weighted sum of the L1 and gIoU distances."
-    error = (boxes - truth).abs()
-    if config.model.geometry == "relative":
-        error = (error / torch.cat([truth[..., 2:]] * 2, -1)).log1p()  # the logarithm tames wild misses
+    error = geometry_of(config.model).errors(boxes, truth)
     return config.loss.l1_weight * error.sum(-1) + config.loss.giou_weight * (1 - giou(boxes, truth))
 
 

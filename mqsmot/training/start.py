@@ -25,7 +25,6 @@ from ..model.checkpoints import SHIPPED_WEIGHTS, read_weights
 from ..model.geometry import ClassHead
 from ..model.network import OPTIONAL_PARTS, Network
 from ..model.published.detectors import load_detector
-from ..model.variants.trunks import DetrTrunk
 from ..motion.fitting import fit_kalman, trajectories_of
 from ..presets import preset
 from .optimiser import seed_everything
@@ -104,10 +103,9 @@ def starting_network(config: Config, weights: Path | None, clips: Clips) -> tupl
     if config.model.trunk == "resnet50" and training.detector != "random":
         logging.getLogger(__name__).info("%s", load_detector(network, training.detector))
         return network, "detector"
-    if isinstance(network.trunk, DetrTrunk):
-        steps = range(0, training.steps, math.ceil(training.steps / 12))
-        samples = [clips[step, step % training.batch][0] for step in steps]
-        network.trunk.calibrate(stack_images([each for each in samples if each.image.shape == samples[0].image.shape]))
+    steps = range(0, training.steps, math.ceil(training.steps / 12))
+    samples = [clips[step, step % training.batch][0] for step in steps]
+    network.trunk.calibrate(stack_images([each for each in samples if each.image.shape == samples[0].image.shape]))
     return network, "random"
 
 # %% ../../nbs/training/10_start.ipynb #c6308a98

@@ -136,7 +136,7 @@ class Trainer:
         if not self.optimiser.clip().isfinite():
             names = "; ".join(slot.samples[-1].name for slot in slots)
             raise InputError(f"the gradients are not finite in step {self.steps_done + 1}, on {names}")
-        if self.network.config.motion.model == "tpm":
+        if self.network.config.motion.is_learned:
             by_slot = self.team.gather({number: slot.evidence for number, slot in zip(self.tracks, slots, strict=True)})
             learn_from([each for _, frames in sorted(ChainMap(*by_slot).items()) for each in frames], self.network)
         return shares
@@ -172,7 +172,7 @@ class Trainer:
         self.averaged.load_state_dict(under("averaged.", state))
         self.network.load_state_dict(under("network.", state))
         self.optimiser.load(under("optimiser.", state))
-        self.tracks = {
-            slot: TrackState(**under(f"tracks.{slot}.", state)).to(self.network.device) for slot in self.tracks
-        }
-        self.steps_done = int(state["steps_done"])
+        self.steps_done, device = int(state["steps_done"]), self.network.device
+        for slot in self.tracks:
+            saved = {name: column.to(device) for name, column in under(f"tracks.{slot}.", state).items()}
+            self.tracks[slot] = TrackState.restore(saved, self.guidance.motion)

@@ -1,23 +1,26 @@
 "Reading, drawing on and writing video, on the awkward files that people really have."
 
+import errno
 import pickle
 import subprocess
 import sys
 import threading
+import traceback
 from contextlib import contextmanager, suppress
 from fractions import Fraction
 from functools import partial
 from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
-from itertools import count
+from itertools import count, islice
 
 import av
 import numpy as np
 import pytest
 from PIL import Image
+from rtsp_camera import rtsp_camera
 
 from mqsmot.data.images import Frame, list_images, read_image, to_rgb
 from mqsmot.data.scenes import generate_scene
-from mqsmot.data.video import TruncatedVideo, Video, read_ahead
+from mqsmot.data.video import TruncatedVideo, Video, read_ahead, without_secrets
 from mqsmot.files import InputError
 from mqsmot.tracking.drawing import Painter, id_colour
 from mqsmot.tracking.video_writer import VideoWriter
@@ -94,6 +97,40 @@ def test_a_cut_inside_the_last_frame(tmp_path, suffix):
         list(Video(path))
 
 
+def damage(path, *indices):
+    "Overwrite these packets of a video."
+    data = bytearray(path.read_bytes())
+    with av.open(str(path)) as container:
+        packets = [(packet.pos, bytes(packet)) for packet in container.demux(video=0)]
+    for position, payload in (packets[index] for index in indices):
+        start, size = (position, 188) if path.suffix == ".ts" else (data.index(payload, position), len(payload))
+        data[start : start + size] = b"\xff" * size
+    path.write_bytes(data)
+    return path
+
+
+@pytest.mark.parametrize(("suffix", "codec"), [*FORMATS, ("mp4", "libx265"), ("ts", "mpeg2video")])
+def test_a_damaged_packet_costs_one_frame(tmp_path, suffix, codec, caplog):
+    images = [frame.image for frame in generate_scene(1, frames=30).frames()]
+    frames = dict(Video(damage(encode(tmp_path / f"a.{suffix}", images, codec), 15)).numbered())
+    (lost,) = set(range(1, 31)) - set(frames)
+    assert max(frames) == 30 and caplog.messages == [f"{tmp_path}/a.{suffix}: skipped frame {lost} (damaged)"]
+    assert [frame.timestamp for frame in frames.values()] == pytest.approx([(number - 1) / 10 for number in frames])
+
+
+@pytest.mark.parametrize("suffix", ["mov", "avi"])
+def test_damage_at_the_ends_and_in_a_row(tmp_path, suffix, caplog):
+    video = Video(damage(encode(tmp_path / f"a.{suffix}", noise(10), "mjpeg"), 0, 4, 5, 9))
+    assert {number: round(frame.timestamp, 3) for number, frame in video.numbered()} == {
+        number: (number - 1) / 10 for number in (2, 3, 4, 7, 8, 9)
+    }
+    assert [line.split("skipped ")[1] for line in caplog.messages] == [
+        f"{which} (damaged)" for which in ("frame 1", "frames 5 to 6", "frame 10")
+    ]
+    with pytest.raises(TruncatedVideo, match="after 4 frames .the rest is damaged"):
+        list(Video(damage(encode(video.path, noise(10), "mjpeg"), *range(4, 10))))
+
+
 def test_a_recording_may_start_between_key_frames(tmp_path):
     recording = encode(tmp_path / "a.ts", noise(20)).read_bytes()
     (tmp_path / "a.ts").write_bytes(recording[len(recording) // 376 * 188 :] + recording)
@@ -110,6 +147,7 @@ def test_variable_frame_rate(tmp_path, suffix):
     times = [5, 5.033, 5.1, 5.6, 5.64, 7, 7.1, 9]
     video = Video(encode(tmp_path / f"a.{suffix}", noise(8), times=times))
     assert [frame.timestamp + 5 for frame in video] == pytest.approx(times)
+    assert [number for number, _ in video.numbered()] == list(range(1, 9))
 
 
 def test_joined_recordings_keep_one_size_and_one_clock(tmp_path):
@@ -207,6 +245,91 @@ def test_a_stream_that_goes_quiet_ends_as_truncated(tmp_path, monkeypatch):
     with serving(Camera) as address, pytest.raises(TruncatedVideo, match="went quiet"):
         frames.extend(Video(address))
     assert len(frames) > 80
+
+
+def test_rtsp_comes_over_tcp_with_its_password(tmp_path):
+    recording = encode(tmp_path / "camera.ts", [np.full((48, 64, 3), 5 * n, np.uint8) for n in range(40)])
+    with rtsp_camera(recording.read_bytes(), "me:secret") as (host, transports):
+        frames = list(islice(Video(f"rtsp://me:secret@{host}/door"), 30))
+        with pytest.raises(InputError, match=f"^rtsp://{host}/door: .*401") as error:
+            Video(f"rtsp://me:{'mis' + 'taken'}@{host}/door")
+    assert [frame.image.mean() for frame in frames] == pytest.approx(np.arange(30) * 5, abs=3)
+    assert len(transports) == 1 and transports[0].startswith("RTP/AVP/TCP")  # UDP was not even tried
+    assert "mistaken" not in "".join(traceback.format_exception(error.value))
+
+
+@pytest.mark.parametrize(
+    "address",
+    ["me:hush@{}/a", "me:hu/sh#hush?hush@hush@{}/a", "{}/a?pwd=hush", "{}/a?pwd=hush@hush", "{}/user=me_pwd=hush.sdp"],
+)
+def test_no_password_is_shown(address):
+    assert "hush" not in without_secrets("rtsp://" + address.format("camera.invalid:554"))
+
+
+@pytest.mark.parametrize("wakes", [True, False])
+def test_a_mac_s_camera(wakes, tmp_path, monkeypatch):
+    recording, really_open = encode(tmp_path / "camera.mkv", noise(5), "mjpeg"), av.open
+
+    class Camera:
+        "As FFmpeg's avfoundation.m behaves: it refuses the default rate, and has EAGAIN to say between frames."
+
+        def __init__(self, location, format, container_options, **_):
+            assert (location, format, container_options) == ("0", "avfoundation", {"framerate": "30"})
+            self.container, self.delivered = really_open(str(recording)), 0
+
+        def __getattr__(self, name):
+            return getattr(self.container, name)
+
+        def __enter__(self):
+            return self
+
+        def __exit__(self, *_):
+            self.container.close()
+
+        def demux(self):
+            if wakes or self.delivered < 2:
+                self.delivered += 1
+                yield (packet := next(self.container.demux()))
+                if not packet.size:
+                    return
+            raise av.BlockingIOError(errno.EAGAIN, "Resource temporarily unavailable")
+
+    monkeypatch.setattr("sys.platform", "darwin")
+    monkeypatch.setattr("av.open", Camera)
+    if wakes:
+        assert len(list(Video("webcam:0"))) == 5
+    else:
+        monkeypatch.setattr("mqsmot.data.video._PATIENCE", 0.05)
+        with pytest.raises(TruncatedVideo, match="after 2 frames .it went quiet"):
+            list(Video("webcam:0"))
+
+
+def save_deep(path, grey, colour):
+    if not colour:
+        return Image.fromarray(grey).save(path)
+    codec = av.CodecContext.create({".tif": "tiff", ".pgm": "ppm"}.get(path.suffix, "png"), "w")
+    codec.height, codec.width = grey.shape
+    codec.pix_fmt, codec.time_base = "rgb48le" if path.suffix == ".tif" else "rgb48be", Fraction(1)
+    picture = av.VideoFrame.from_ndarray(np.dstack([grey] * 3), "rgb48le")
+    return path.write_bytes(bytes([*codec.encode(picture), *codec.encode(None)][0]))
+
+
+@pytest.mark.parametrize("colour", [False, True])
+@pytest.mark.parametrize("suffix", ["png", "tif", "pgm"])
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+def test_a_folder_of_deep_frames_has_one_scale(tmp_path, bits, suffix, colour):
+    levels = [[0, 3], [10, 40], [100, 255], [0, 0]]  # only the third frame shows the depth
+    for number, row in enumerate(levels):
+        save_deep(tmp_path / f"{number}.{suffix}", np.array([row], np.uint16) << (bits - 8), colour)
+    assert [read_image(path)[0, :, 1].tolist() for path in list_images(tmp_path)] == levels
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+def test_a_deep_photograph_is_turned_once(tmp_path, suffix):
+    exif, grey = Image.Exif(), np.arange(6, dtype=np.uint16).reshape(2, 3)
+    exif[0x0112] = 6
+    Image.fromarray(grey).save(tmp_path / f"a.{suffix}", exif=exif)
+    assert_similar(read_image(tmp_path / f"a.{suffix}")[..., 0], np.rot90(grey, -1), levels=1)
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif", "pgm"])

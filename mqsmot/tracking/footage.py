@@ -13,11 +13,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from ..data.images import Frame
 from ..data.sequences import MotSequence, find_sequences
-from ..data.video import Video, is_live
+from ..data.video import Video, is_live, without_secrets
 from ..files import InputError, refuse_foreign
 
 # %% ../../nbs/tracking/06_footage.ipynb #b9c768ce
@@ -51,7 +51,11 @@ class Footage:
 
 # %% ../../nbs/tracking/06_footage.ipynb #fd23aa96
 def _stream_name(source: str) -> str:
-    last = source if source.startswith("webcam:") else Path(unquote(urlsplit(source).path)).stem
+    last = (
+        source
+        if source.startswith("webcam:")
+        else Path(unquote("".join(without_secrets(source).split("/", 3)[3:]))).stem
+    )
     return re.sub(r"[^\w-]+", "-", last).strip("-") or "stream"
 
 

@@ -33,7 +33,7 @@ def noise(frames, width=64, height=48):
     return np.random.default_rng(0).integers(0, 256, (frames, height, width, 3), np.uint8)
 
 
-def encode(path, images, codec="libx264", *, times=None, sound=0, orientation=None, pixels="yuv420p"):
+def encode(path, images, codec="libx264", *, times=None, sound=0, orientation=None, pixels="yuv420p", aspect=1):
     "Write `images` at 10 fps or at `times`, with `sound` seconds of silence."
     options = {"movflags": "+faststart"} if path.suffix in (".mp4", ".mov") else {}
     with av.open(str(path), "w", options=options) as container:
@@ -44,6 +44,7 @@ def encode(path, images, codec="libx264", *, times=None, sound=0, orientation=No
             stream.height, stream.width = images[0].shape[:2]
             stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else pixels
             tick = stream.codec_context.time_base = Fraction(1, 10 if times is None else 1000)
+            stream.codec_context.sample_aspect_ratio = Fraction(aspect)
             if orientation:
                 stream.set_display_rotation(**orientation)
             for number, image in enumerate(images):
@@ -417,7 +418,7 @@ def test_written_video_is_what_browsers_play(tmp_path, fps, width, height):
         codec = container.streams.video[0].codec_context
         assert (codec.name, codec.pix_fmt) == ("h264", "yuv420p")
     assert path.read_bytes().index(b"moov") < path.read_bytes().index(b"mdat")
-    assert list(path.parent.iterdir()) == [path] and Video(path).fps == pytest.approx(fps, rel=1e-3)
+    assert list(path.parent.glob("[!.]*")) == [path] and Video(path).fps == pytest.approx(fps, rel=1e-3)
     frames = list(Video(path))
     assert len(frames) == 4
     assert_similar(frames[-1].image[:height, :width], image)
@@ -431,14 +432,69 @@ def test_the_writer_takes_repeated_times_views_and_changing_sizes(tmp_path):
 
 
 def test_a_writer_that_fails_or_gets_nothing_spoils_nothing(tmp_path):
-    path = tmp_path / "a.mp4"
-    path.write_text("earlier")
+    with VideoWriter(path := tmp_path / "a.mp4", 10) as writer:
+        writer.write(Frame(noise(1)[0], 0))
+    (theirs := tmp_path / "theirs.mp4").write_text("footage")
+    before = sorted(tmp_path.iterdir()), path.read_bytes()
     with VideoWriter(path, 10):
         pass
-    for target, width in [(path / "b.mp4", 2), (path, 40_000), (tmp_path, 2)]:
-        with pytest.raises(InputError, match="cannot write"), VideoWriter(target, 10) as writer:
+    for target, width, cause in [
+        (path / "b.mp4", 2, "cannot write"),
+        (path, 40_000, "cannot write"),
+        (theirs, 2, "overwrite"),
+    ]:
+        with pytest.raises(InputError, match=cause), VideoWriter(target, 10) as writer:
             writer.write(Frame(np.zeros((2, width, 3), np.uint8), 0))
-    assert path.read_text() == "earlier" and list(tmp_path.iterdir()) == [path]
+    assert (sorted(tmp_path.iterdir()), path.read_bytes()) == before and theirs.read_text() == "footage"
+
+
+def rewrite(source, path, first=0):
+    with VideoWriter(path, source.fps, source) as writer:
+        for frame in islice(source, first, None):
+            writer.write(frame)
+    return path
+
+
+@pytest.mark.parametrize(("degrees", "shape"), [(0, Fraction(8, 3)), (90, Fraction(3, 8))])
+def test_a_film_keeps_its_shape(tmp_path, degrees, shape):
+    source = Video(encode(tmp_path / "a.mp4", noise(3), aspect=2, orientation={"degrees": degrees}))
+    with av.open(str(rewrite(source, tmp_path / "b.mp4"))) as container:
+        assert container.streams.video[0].display_aspect_ratio == shape and not container.streams.audio
+
+
+def with_a_beep(path, codec, rate, delay=0):
+    "Three seconds of film with a beep from 2 to 2.5, on a clock that starts at `delay`."
+    time = np.arange(3 * rate) / rate
+    wave = (np.sin(2 * np.pi * 440 * time) * ((time > 2) & (time < 2.5)) * 20_000).astype(np.int16)
+    with av.open(str(path), "w") as container:
+        video, audio = (
+            container.add_stream("libx264", 10, width=64, height=48),
+            container.add_stream(codec, rate, layout="mono"),
+        )
+        for number, (image, part) in enumerate(zip(noise(30), wave.reshape(30, 1, -1), strict=True), 10 * delay):
+            picture, samples = av.VideoFrame.from_ndarray(image), av.AudioFrame.from_ndarray(part, "s16", "mono")
+            picture.pts, samples.pts, samples.sample_rate = number, number * rate // 10, rate
+            samples.time_base = Fraction(1, rate)
+            container.mux(video.encode(picture) + audio.encode(samples))
+        container.mux(video.encode(None) + audio.encode(None))
+    return path
+
+
+def beep_of(path):
+    "When the beep starts and ends."
+    with av.open(str(path)) as container:
+        loud = [each.time for each in container.decode(audio=0) if np.abs(each.to_ndarray()).max() > 0.2]
+    return pytest.approx((loud[0], loud[-1]), abs=0.06)
+
+
+@pytest.mark.parametrize("first", [0, 15])
+@pytest.mark.parametrize(
+    ("suffix", "codec", "rate", "delay"),
+    [("mp4", "aac", 44_100, 0), ("mov", "pcm_mulaw", 8000, 0), ("mkv", "libopus", 48_000, 0), ("ts", "mp2", 48_000, 7)],
+)
+def test_a_film_keeps_its_sound_in_step(tmp_path, suffix, codec, rate, delay, first):
+    film = rewrite(Video(with_a_beep(tmp_path / f"a.{suffix}", codec, rate, delay)), tmp_path / "b.mp4", first)
+    assert beep_of(film) == (2 - first / 10, 2.5 - first / 10) and len(list(Video(film))) == 30 - first
 
 
 def test_the_painter_takes_any_box_on_any_frame():

@@ -180,9 +180,8 @@ class _Losses:
     def before(self, shown: float | None) -> int:
         "How many frames were lost between the latest picture and the one that is `shown` now."
         latest, rejected, self._rejected = self._latest, self._rejected, 0
-        self._latest = shown or 0.0
+        self._latest = (latest or 0) + (rejected + 1) / self.fps if shown is None else shown
         if shown is None or latest is None:
-            self._due.clear()
             return rejected
         passed = [was_rejected for due, was_rejected in self._due if latest < due < shown]
         self._due = [packet for packet in self._due if packet[0] > shown >= latest]  # or the clock was set back

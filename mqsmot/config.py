@@ -49,7 +49,7 @@ class ModelConfig:
     classes: Annotated[tuple[int, ...], Field(min_length=1)] = (1,)
     "The class numbers, as label files write them, that the model tells apart."
     names: tuple[str, ...] = ()
-    "What classes 1, 2, ... are called, if the labels said so."
+    "What classes 1, 2, ... are called, if the labels said so; 0, 1, ... if there is a class 0."
     width: Count = 256
     "Channels of the features and the queries."
     heads: Count = 8
@@ -82,6 +82,14 @@ class ModelConfig:
     "The decoder also reads the frame before, as in TrackFormer."
     interaction: bool = False
     "Tracks attend to one another between frames, as in MOTR."
+
+    @property
+    def first_class(self) -> int:
+        return 0 if 0 in self.classes else 1
+
+    @property
+    def class_names(self) -> dict[int, str]:
+        return dict(enumerate(self.names, self.first_class))
 
     def __post_init__(self) -> None:
         if self.width % self.heads or self.width % 4:

@@ -44,7 +44,7 @@ def test_one_command_fine_tunes_the_shipped_weights(cvat, tmp_path, capsys):
 
 def test_tasks_that_number_their_classes_differently(cvat, tmp_path):
     (cvat / "scene 2/gt/labels.txt").write_text("ball\n007\n")
-    with pytest.raises(SystemExit, match="scene 2/gt/labels.txt: class 1 is 'ball' here, but '007'"):
+    with pytest.raises(SystemExit, match="scene 2: class 1 is 'ball' here, but '007'"):
         run("train", cvat, "--out", tmp_path / "run", *BRIEFLY)
 
 

@@ -6,6 +6,7 @@
 __all__ = ['LEAST_INSIDE', 'Targets', 'Labels', 'Sample', 'frame_numbers', 'Clips', 'stack_images']
 
 # %% ../../nbs/data/10_clips.ipynb #d8a0c270
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,15 +88,26 @@ class Sample:
     past: Tensor  # [targets, steps, 4] where they were before the clip began, if the TPM is to get pseudo-histories
 
 
+def _stretch(rng: np.random.Generator, sequence: MotSequence) -> tuple[Sequence[int], int]:
+    "Frames to learn from with no long break between them, and their usual distance."
+    taught = sequence.taught
+    if len(taught) in (1, sequence.length):
+        return taught, 1
+    distances = np.diff(taught)
+    usual = int(np.median(distances))
+    stretches = np.split(np.array(taught), np.flatnonzero(distances > max(4 * usual, sequence.fps)) + 1)
+    return stretches[rng.choice(len(stretches), p=[len(each) / len(taught) for each in stretches])].tolist(), usual
+
+
 def frame_numbers(rng: np.random.Generator, sequence: MotSequence, count: int, config: Config) -> tuple[list[int], int]:
-    "`count` evenly spaced frames of `sequence`, and their signed distance."
-    clips, last = config.clips, sequence.length
+    "`count` of the labelled frames of `sequence`, evenly spaced among them, and their usual signed distance."
+    clips, (taught, usual) = config.clips, _stretch(rng, sequence)
     gap = int(rng.integers(*clips.gaps, endpoint=True))
-    gap = max(min(gap, 1), round(gap * sequence.fps / config.tracking.frame_rate))
-    gap = min(gap, (last - 1) // max(count - 1, 1))  # 0 for a still
-    first = int(rng.integers(1, last - gap * (count - 1), endpoint=True))
-    numbers = [first + gap * position for position in range(count)]
-    return (numbers[::-1], -gap) if clips.backwards and rng.uniform() < 0.5 else (numbers, gap)
+    gap = max(min(gap, 1), round(gap * sequence.fps / config.tracking.frame_rate / usual))
+    gap = min(gap, (len(taught) - 1) // max(count - 1, 1))  # 0 for a still
+    first = int(rng.integers(1, len(taught) - gap * (count - 1), endpoint=True))
+    numbers = [taught[first - 1 + gap * position] for position in range(count)]
+    return (numbers[::-1], -gap * usual) if clips.backwards and rng.uniform() < 0.5 else (numbers, gap * usual)
 
 # %% ../../nbs/data/10_clips.ipynb #162517cd
 class Clips(Dataset[list[Sample]]):
@@ -106,7 +118,7 @@ class Clips(Dataset[list[Sample]]):
         self._labels = [Labels(sequence, config.model.classes) for sequence in self.sequences]
         self._streams = config.training.recipe == "streams"
         self._lengths = np.array([self._clip_length(sequence) for sequence in self.sequences])
-        lengths = [np.array([sequence.length for sequence in source.sequences]) for source in sources]
+        lengths = [np.array([len(sequence.taught) for sequence in source.sequences]) for source in sources]
         shares = [source.weight * length / length.sum() for source, length in zip(sources, lengths, strict=True)]
         odds = np.concatenate(shares) / self._lengths
         # The sequence of each slot's every clip, and the step at which that clip ends.
@@ -116,7 +128,7 @@ class Clips(Dataset[list[Sample]]):
 
     def _clip_length(self, sequence: MotSequence) -> int:
         clips = self.config.clips
-        return max(min(clips.frames, sequence.length), clips.still_frames) if self._streams else clips.frames
+        return max(min(clips.frames, len(sequence.taught)), clips.still_frames) if self._streams else clips.frames
 
     def __getitem__(self, index: tuple[int, int]) -> list[Sample]:
         step, slot = index
@@ -127,11 +139,11 @@ class Clips(Dataset[list[Sample]]):
         rng = np.random.default_rng([self.config.training.seed, slot, clip])
         numbers, gap = frame_numbers(rng, sequence, length, self.config)
         views = self._views(rng, sequence, labels.boxes(numbers[length // 2]), length)
-        dt = abs(gap) * self.config.tracking.frame_rate / sequence.fps or 1.0
         positions = [length - int(self._ends[slot, clip] - step)] if self._streams else range(length)
         motion, samples = self.config.motion, []
         for at in positions:
             targets, frame = labels.targets(numbers[at], views[at]), numbers[at]
+            dt = abs(frame - numbers[at - 1] if at else gap) * self.config.tracking.frame_rate / sequence.fps or 1.0
             remembered = motion.memory if at == 0 and motion.invents_histories else 0
             past = labels.trajectories(
                 targets.ids, [frame - back * gap for back in range(remembered, 0, -1)], views[at]

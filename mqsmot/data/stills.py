@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from .frames import ImageFiles
 from .labels import BOX, COLUMNS, mark, read_text
-from .sequences import DEFAULT_FPS, ImageFiles, MotSequence
+from .sequences import DEFAULT_FPS, MotSequence
 from ..files import InputError
 
 # %% ../../nbs/data/05_stills.ipynb #461ee13e
@@ -21,7 +22,9 @@ _Image = tuple[str, tuple[int, int] | None]  # file name and size
 _FIELDS = ["image", *COLUMNS[1:]]
 
 
-def _stills(path: Path, images: list[_Image], boxes: list[tuple[float, ...]]) -> list[MotSequence]:
+def _stills(
+    path: Path, images: list[_Image], boxes: list[tuple[float, ...]], names: dict[int, str]
+) -> list[MotSequence]:
     "One sequence for each image. A box has `_FIELDS`, the first being its image's position in `images`."
     table = pd.DataFrame(boxes, columns=_FIELDS).astype(float).astype({"image": int, "id": int, "class": int})
     wrong = ~np.isfinite(table[BOX]).all(axis=1) | (table[["width", "height"]] < 0).any(axis=1)
@@ -41,8 +44,10 @@ def _stills(path: Path, images: list[_Image], boxes: list[tuple[float, ...]]) ->
     stills = []
     for (name, size), start, stop in zip(images, bounds[:-1], bounds[1:], strict=True):
         file = folder / name
-        read = ImageFiles((file,)) if file.is_file() else None
-        stills.append(MotSequence(name, 1, DEFAULT_FPS, size, truth.iloc[start:stop], "plain", read, str(file)))
+        read = ImageFiles({1: file}) if file.is_file() else None
+        stills.append(
+            MotSequence(name, 1, DEFAULT_FPS, size, truth.iloc[start:stop], "plain", read, str(file), names=names)
+        )
     return stills
 
 
@@ -62,6 +67,7 @@ def read_coco(json_path: Path | str) -> list[MotSequence]:
         ]
         positions = {each["id"]: position for position, each in enumerate(coco["images"])}
         classes = {id_: number for number, id_ in enumerate(sorted(each["id"] for each in coco["categories"]), 1)}
+        names = {classes[each["id"]]: str(each["name"]) for each in coco["categories"] if "name" in each}
         boxes: list[tuple[float, ...]] = []
         for each in coco["annotations"]:
             if each["image_id"] not in positions or each["category_id"] not in classes:
@@ -73,7 +79,7 @@ def read_coco(json_path: Path | str) -> list[MotSequence]:
             raise ValueError("two annotations of one image share an id")
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise _malformed(str(path), "COCO", error) from error
-    return _stills(path, images, boxes)
+    return _stills(path, images, boxes, names)
 
 # %% ../../nbs/data/05_stills.ipynb #16f90dbc
 def read_odgt(path: Path | str) -> list[MotSequence]:
@@ -95,4 +101,4 @@ def read_odgt(path: Path | str) -> list[MotSequence]:
             images.append((f"{record['ID']}.jpg", None))
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise _malformed(f"{path}, line {number}", "CrowdHuman", error) from error
-    return _stills(path, images, boxes)
+    return _stills(path, images, boxes, {})

@@ -7,6 +7,7 @@ __all__ = ['to_table', 'run_through', 'evaluate', 'validator']
 
 # %% ../../nbs/evaluation/03_validation.ipynb #1c098d87
 from collections.abc import Callable, Iterable, Iterator
+from itertools import count
 
 import numpy as np
 import pandas as pd
@@ -20,9 +21,10 @@ from ..tracking.feature_cache import FeatureCache
 from ..tracking.tracker import Tracker, Tracks
 
 # %% ../../nbs/evaluation/03_validation.ipynb #4aaebab4
-def to_table(results: Iterable[Tracks]) -> pd.DataFrame:
-    "The tracks of consecutive frames as the rows of a MOTChallenge file."
-    rows = [mot_rows(frame, each.ids, each.boxes, each.scores, each.labels) for frame, each in enumerate(results, 1)]
+def to_table(results: Iterable[Tracks], numbers: Iterable[int] | None = None) -> pd.DataFrame:
+    "The tracks of the frames with these `numbers`, by default 1, 2, ..., as the rows of a MOTChallenge file."
+    frames = zip(results, numbers or count(1), strict=False)
+    rows = [mot_rows(frame, each.ids, each.boxes, each.scores, each.labels) for each, frame in frames]
     return pd.DataFrame(np.concatenate(rows), columns=COLUMNS).astype({"frame": int, "id": int, "class": int})
 
 
@@ -42,8 +44,8 @@ def evaluate(
     for sequence in sequences:
         frames = run_through(tracker, sequence, cache)
         if progress:
-            frames = tqdm(frames, sequence.name, sequence.length, leave=False, unit="frame", disable=None)
-        tracks[sequence.name] = to_table(frames)
+            frames = tqdm(frames, sequence.name, len(sequence.numbers), leave=False, unit="frame", disable=None)
+        tracks[sequence.name] = to_table(frames, sequence.numbers)
     return score(sequences, tracks)
 
 

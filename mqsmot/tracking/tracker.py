@@ -39,7 +39,8 @@ class Tracks:
     boxes: NDArray[np.float32]  # [objects, 4] left, top, right, bottom in pixels; they may overflow the frame
     scores: NDArray[np.float32]
     labels: NDArray[np.int64]  # class numbers as in the training labels; 1 is a person
-    class_names: tuple[str, ...] = ()  # of classes 1, 2, ...
+    class_names: tuple[str, ...] = ()  # of `first_class` and the numbers after it
+    first_class: int = 1
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -47,7 +48,7 @@ class Tracks:
     @property
     def names(self) -> list[str]:
         "The name of each object's class, or its number if it has none."
-        known = dict(enumerate(self.class_names, 1))
+        known = dict(enumerate(self.class_names, self.first_class))
         return [known.get(label, str(label)) for label in self.labels.tolist()]
 
     def to_pandas(self) -> "pd.DataFrame":
@@ -133,7 +134,7 @@ class Tracker:
             raise InputError(f"{len(self.state)} tracks are past the limit of {MAX_TRACKS}; raise `detect` or `keep`")
         model = network.config.model
         ids, boxes, scores, labels = (each.cpu().numpy() for each in report(self.state, frame_size, model.classes))
-        return Tracks(ids, boxes, scores, labels, model.names)
+        return Tracks(ids, boxes, scores, labels, model.names, model.first_class)
 
     def _frames_until(self, timestamp: float | None) -> float:
         previous = self._timestamp

@@ -53,7 +53,7 @@ class VideoFile:
 
     def numbered(self) -> Iterator[tuple[int, Frame]]:
         "The frames in order, for which a video needs no unpacking."
-        return enumerate(Video(self.path), 1)
+        return Video(self.path).numbered()
 
     def file(self, number: int) -> Path:
         status = self.path.stat()

@@ -9,9 +9,9 @@ __all__ = ['Footage', 'find_footage', 'result_paths', 'protect_inputs']
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import groupby
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -31,14 +31,22 @@ class Footage:
     fps: float
     stride: int = 1
     origin: Path | None = None  # on disk
+    numbering: Callable[[], Iterator[tuple[int, Frame]]] | None = None  # the frames under numbers of their own
+    own_clock: bool = True
 
     @classmethod
     def of(cls, sequence: MotSequence) -> "Footage":
-        return cls(sequence.name, sequence.frames(), sequence.length, sequence.fps, origin=Path(sequence.origin))
+        length, origin = len(sequence.numbers), Path(sequence.origin)
+        return cls(sequence.name, sequence.frames(), length, sequence.fps, origin=origin, numbering=sequence.numbered)
 
     def numbered(self) -> Iterator[tuple[int, Frame]]:
-        "The frames to track, each with its number."
-        return islice(enumerate(self.frames, 1), 0, None, self.stride)
+        "The frames to track, each with its number: the first that there is of every `stride` numbers."
+        frames = self.numbering() if self.numbering else enumerate(self.frames, 1)
+        first = 0
+        for _, block in groupby(frames, lambda pair: (pair[0] - 1) // self.stride):
+            number, frame = next(block)
+            first = first or number
+            yield number, frame if self.own_clock else Frame(frame.image, (number - first) / self.fps)
 
     def paced(self, stride: int = 1, fps: float | None = None) -> "Footage":
         "The same with a `stride`, and with `fps` in place of its own clock."
@@ -46,8 +54,7 @@ class Footage:
             raise InputError("a stride is 1 or more, and a frame rate above 0")
         if fps is None:
             return replace(self, stride=stride)
-        frames = (Frame(frame.image, index / fps) for index, frame in enumerate(self.frames))
-        return replace(self, frames=frames, fps=fps, stride=stride)
+        return replace(self, fps=fps, stride=stride, own_clock=False)
 
 # %% ../../nbs/tracking/06_footage.ipynb #fd23aa96
 def _stream_name(source: str) -> str:
@@ -65,11 +72,11 @@ def find_footage(source: str | Path, half: str | None = None) -> list[Footage]:
         if half:
             raise InputError("a stream has no halves")
         stream = Video(source)
-        return [Footage(_stream_name(str(source)), stream, stream.length, stream.fps)]
+        return [Footage(_stream_name(str(source)), stream, stream.length, stream.fps, numbering=stream.numbered)]
     path = Path(source)
     video = None if path.is_dir() else Video(path)
     if video and not half:
-        return [Footage(path.stem, video, video.length, video.fps, origin=path)]
+        return [Footage(path.stem, video, video.length, video.fps, origin=path, numbering=video.numbered)]
     return [Footage.of(sequence.half(half) if half else sequence) for sequence in find_sequences(path)]
 
 # %% ../../nbs/tracking/06_footage.ipynb #2178d2d9

@@ -6,15 +6,15 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 from test_operator import SHAPES, assert_matches_plain, make_inputs, results, run_python
 
 from mqsmot.backends import operator
-from mqsmot.backends.operator import deformable_sample, plain_sample
+from mqsmot.backends.operator import deformable_sample
 
-MMCV_MODULE = "mmcv.ops.multi_scale_deform_attn"
 needs_triton = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -35,6 +35,9 @@ def check_under_interpreter():
     kernels = import_module("mqsmot.backends.cuda_kernel")
     operator._kernels = lambda _: kernels
     check_kernels("cpu")
+    for dtype in torch.float32, torch.bfloat16:
+        value, locations, weights = make_inputs(dtype=dtype)
+        assert operator._triton_is_right(value, SHAPES, locations, weights)
 
 
 def check_compiles_for_sm_90():
@@ -84,51 +87,65 @@ def test_default_route_on_a_gpu(monkeypatch, dtype):
         return deformable_sample(value.cuda(), shapes, locations.cuda(), weights.cuda()).cpu()
 
     assert_matches_plain(*make_inputs(dtype=dtype), sample=on_gpu)
+    assert all(operator._verdicts.values()) or not find_spec("triton")
 
 
 @pytest.fixture
-def routes(monkeypatch):
-    "Make CPU tensors pass for CUDA ones, put stand-ins in the place of mmcv and Triton, and list those that are used."
-    used, cpu_kernel = [], import_module("mqsmot.backends.cpu_kernel")
-
-    def mmcv_apply(value, sizes, starts, locations, weights, step):
-        used.append("mmcv")
-        assert sizes.dtype == starts.dtype == torch.int64 and starts.tolist() == [0, 63, 83]
-        assert all(tensor.is_contiguous() and tensor.dtype == torch.float32 for tensor in (value, locations, weights))
-        assert len(value) % min(len(value), step) == 0
-        return plain_sample(value, sizes.tolist(), locations, weights)
-
-    def triton_forward(*args):
-        used.append("triton")
-        return cpu_kernel.forward(*args)
-
-    mmcv = SimpleNamespace(MultiScaleDeformableAttnFunction=SimpleNamespace(apply=mmcv_apply))
-    monkeypatch.setitem(sys.modules, MMCV_MODULE, mmcv)
-    monkeypatch.setitem(sys.modules, "mqsmot.backends.cuda_kernel", SimpleNamespace(forward=triton_forward))
+def as_if_cuda(monkeypatch):
+    "CPU tensors pass for CUDA ones."
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(operator, "_verdicts", {})
     monkeypatch.delenv("MQSMOT_TRITON", raising=False)
     operator._mmcv_function.cache_clear()
-    yield used
+    yield
     operator._mmcv_function.cache_clear()
+
+
+@pytest.fixture
+def kernel(as_if_cuda, monkeypatch):
+    "The CPU kernel in the place of Triton's, with its calls counted."
+    cpu = import_module("mqsmot.backends.cpu_kernel")
+    kernel = SimpleNamespace(forward=Mock(wraps=cpu.forward), backward=Mock(wraps=cpu.backward), real=cpu)
+    monkeypatch.setitem(sys.modules, "mqsmot.backends.cuda_kernel", kernel)
+    monkeypatch.setitem(sys.modules, "mmcv.ops.multi_scale_deform_attn", None)
+    return kernel
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_cuda_takes_mmcv_where_it_is_installed(routes, dtype):
-    value, locations, weights = make_inputs(batch=3, dtype=dtype)
-    assert_matches_plain(value.mT.contiguous().mT, locations, weights)
-    assert_matches_plain(*make_inputs(queries=0))  # mmcv would launch an empty grid, which CUDA refuses
-    assert routes == ["mmcv"]
+def test_a_kernel_that_agrees_is_checked_once_and_then_used(kernel, dtype):
+    with torch.inference_mode(), torch.autocast("cpu"):  # as in tracking
+        value, locations, weights = make_inputs(dtype=dtype)
+        seed = torch.get_rng_state()
+        for _ in range(3):
+            deformable_sample(value, SHAPES, locations, weights)
+    assert (kernel.forward.call_count, kernel.backward.call_count) == (1 + 3, 1) and seed.equal(torch.get_rng_state())
 
 
-def test_cuda_takes_the_plain_version_without_mmcv(routes, monkeypatch):
-    monkeypatch.setitem(sys.modules, MMCV_MODULE, None)
-    assert_matches_plain(*make_inputs())
-    assert routes == []
-
-
-def test_cuda_takes_triton_when_asked(routes, monkeypatch):
-    monkeypatch.setenv("MQSMOT_TRITON", "1")
+def test_samples_on_the_kinks_do_not_fail_the_check(kernel):
     value, locations, weights = make_inputs()
-    deformable_sample(value, SHAPES, locations, weights)
-    assert routes == ["triton"]
+    sizes = torch.tensor(SHAPES).flip(-1)[:, None]
+    assert operator._triton_is_right(value, SHAPES, ((locations * sizes).floor() + 0.5) / sizes, weights)
+
+
+@pytest.mark.parametrize("fault", ["output", "values", "locations", "weights", "not a number", "no compiler"])
+def test_a_faulty_kernel_gives_way_to_the_plain_version(kernel, fault, caplog):
+    def backward(*args):
+        grads = zip(("values", "locations", "weights"), kernel.real.backward(*args), strict=True)
+        return [grad * (0.9 if name == fault else 1) for name, grad in grads]
+
+    factor = {"output": 0.9, "not a number": torch.nan}.get(fault, 1)
+    kernel.forward.side_effect = (
+        OSError(fault) if fault == "no compiler" else lambda *args: factor * kernel.real.forward(*args)
+    )
+    kernel.backward.side_effect = backward
+    for _ in range(2):
+        assert_matches_plain(*make_inputs())
+    assert kernel.forward.call_count == 1 and caplog.text.count("not using the Triton kernel") == 1
+
+
+@pytest.mark.parametrize("choice", [0, 1])
+def test_the_check_can_be_overruled(kernel, monkeypatch, choice):
+    monkeypatch.setenv("MQSMOT_TRITON", str(choice))
+    assert_matches_plain(*make_inputs())
+    assert kernel.forward.call_count == choice

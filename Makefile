@@ -26,11 +26,12 @@ test: .venv/has-tools  ## lint, types, the notebooks' own checks, and tests/ (wh
 test-slow: .venv/has-tools  ## guides, experiments, packaging, full-size models, and real data if $MQSMOT_DATA is set
 	$(BIN)/pytest -m slow
 
-export: .venv/has-tools  ## after editing a notebook: format it, clean it, and write mqsmot/
+export: .venv/has-tools  ## after editing a notebook: format it, clean it, and write mqsmot/ and README.md
 	$(BIN)/ruff format .
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
 	$(BIN)/python docs/settings_page.py > docs/configuration.md
+	$(BIN)/python docs/readme.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -9,11 +9,14 @@ __all__ = ['build_parser', 'main']
 import json
 import logging
 import os
+import re
 import signal
 import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr
 from importlib.util import find_spec
+from io import StringIO
 from pathlib import Path
 from threading import current_thread, main_thread
 from typing import Any
@@ -132,7 +135,9 @@ def build_parser() -> ArgumentParser:
 
     def command(name: str, run: Callable[[Namespace], None], purpose: str) -> Callable[..., object]:
         sub = commands.add_parser(name, help=purpose, description=purpose)
-        sub.set_defaults(run=run)
+        sub.set_defaults(run=run, device=None)
+        if name not in ("eval", "export"):
+            sub.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU that works, else the CPU)")
         return sub.add_argument
 
     settings: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "KEY=VALUE"}
@@ -215,18 +220,45 @@ def build_parser() -> ArgumentParser:
     option("--json", action="store_true", help="print the table as JSON")
     return parser
 
-# %% ../nbs/06_cli.ipynb #1e37d073
+# %% ../nbs/06_cli.ipynb #5c8369ff
+def _hide_addresses(message: str, arguments: Sequence[str]) -> str:
+    "`message` without the passwords of any URLs among the `arguments`, also where one was taken for a path."
+    for address in (match[0] for each in arguments if (match := re.search(r"\w+://.*", each))):
+        from mqsmot.data.video import without_secrets
+
+        for form in address, repr(address)[1:-1], str(Path(address)):
+            message = message.replace(form, without_secrets(address))
+    return message
+
+
+@contextmanager
+def _using(device: str | None) -> Iterator[None]:
+    "Choose the `device` in the environment, which also reaches workers, notebooks and cluster jobs."
+    before = os.environ.get("MQSMOT_DEVICE", "")
+    os.environ["MQSMOT_DEVICE"] = device or before
+    try:
+        yield
+    finally:
+        os.environ["MQSMOT_DEVICE"] = before
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     "Run the command in `arguments`, by default those of the process."
-    args = build_parser().parse_args(arguments)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        with redirect_stderr(complaint := StringIO()):
+            args = build_parser().parse_args(arguments)
+    finally:
+        sys.stderr.write(_hide_addresses(complaint.getvalue(), arguments))
     logging.basicConfig(format="%(message)s")
     logging.getLogger("mqsmot").setLevel(logging.INFO)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # or each of its retries is a line
     if current_thread() is main_thread():  # no other may handle signals
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        args.run(args)
+        with _using(args.device):
+            args.run(args)
     except (InputError, OSError) as error:
-        sys.exit(f"mqsmot: {error}")
+        sys.exit(f"mqsmot: {_hide_addresses(str(error), arguments)}")
     except KeyboardInterrupt:
         sys.exit("mqsmot: interrupted")

@@ -109,7 +109,7 @@ def test_every_spelling_scores_the_same(spelling, tmp_path):
 def test_sequence_names_stay_text(name, toy_weights, scene_folder, tmp_path, capsys):
     shutil.copytree(scene_folder / "scene 0", tmp_path / "data" / name)
     run("track", tmp_path / "data", "--out", tmp_path / "out", "--weights", toy_weights, "--video")
-    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [f"{name}.mp4", f"{name}.txt"]
+    assert sorted(path.name for path in (tmp_path / "out").glob("[!.]*")) == [f"{name}.mp4", f"{name}.txt"]
     capsys.readouterr()
     run("eval", tmp_path / "data", tmp_path / "out", "--json")
     assert list(json.loads(capsys.readouterr().out)) == [name, "COMBINED"]

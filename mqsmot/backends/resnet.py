@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .precision import active_dtype
+from .precision import active_dtype, cpu_features
 
 # %% ../../nbs/backends/05_resnet.ipynb #edd5609d
 class FloatUnit:
@@ -98,7 +98,7 @@ class Bytes(NamedTuple):
 
 def has_fast_int8() -> bool:
     "Whether the processor has VNNI. Without it, sums of byte products can overflow."
-    features = torch.cpu.get_capabilities()
+    features = cpu_features()
     return bool(features.get("avx512_vnni") or features.get("avx_vnni"))
 
 # %% ../../nbs/backends/05_resnet.ipynb #eb780b26
@@ -139,6 +139,9 @@ class Int8Unit:
         self.activation = "relu" if unit.relu else "none"
         self.step, self.zero = _levels(limit, signed=not unit.relu)
         self.packed_for: torch.Size | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"packed": None, "packed_for": None}  # oneDNN's layout cannot be copied, only made again
 
     def __call__(self, x: Bytes, shortcut: Bytes | None = None) -> Bytes:
         onednn = torch.ops.onednn

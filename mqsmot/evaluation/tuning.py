@@ -6,7 +6,6 @@
 __all__ = ['THRESHOLDS', 'TUNED', 'Settings', 'Tuning', 'search', 'tune']
 
 # %% ../../nbs/evaluation/04_tuning.ipynb #4a98bedd
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -22,9 +21,9 @@ from tqdm.auto import tqdm
 from ..data.sequences import MotSequence, check_names
 from .metrics import COMBINED
 from .validation import evaluate
-from ..files import InputError, atomic
+from ..files import InputError, atomic, claim
 from ..fingerprints import digest, module_digests
-from ..model.checkpoints import SHIPPED_WEIGHTS, WEIGHTS_NAME, read_tensors, write_tensors
+from ..model.checkpoints import SHIPPED_WEIGHTS, WEIGHTS_NAME, is_checkpoint, read_tensors, write_tensors
 from ..tracking.feature_cache import FeatureCache, encoder_digest
 from ..tracking.tracker import Tracker, Tracks
 
@@ -145,10 +144,12 @@ def _places(weights: Path | None, out: Path | None) -> tuple[Path, Path]:
         raise InputError("the shipped weights are never changed; name a file for the tuned copy with --out")
     if target != source and target.exists() and _contents(target) != _contents(source):
         raise InputError(f"{target} holds other weights, which would be lost; choose another file")
-    folder = next(parent for parent in target.parents if parent.exists())
-    if not (folder.is_dir() and os.access(folder, os.W_OK)):
-        raise InputError(f"cannot write to {folder}; name another place with --out")
     return source, target
+
+
+def _is_tuned_copy(path: Path) -> bool:
+    "Whether `tune` may have written this file in 0.2.0, which left no marks."
+    return is_checkpoint(path) and "tuning" in read_tensors(path)[1]
 
 
 def _check(sequences: list[MotSequence], trials: int) -> None:
@@ -180,19 +181,20 @@ def tune(
     "Tune `weights`, or the shipped ones, on `sequences`: in place, or into `out`. Settings stay unless beaten."
     source, target = _places(weights, out)
     _check(sequences, trials)
-    tracker, cache = Tracker.from_pretrained(source), cache or FeatureCache()
-    contents = _contents(source)
+    with claim(target, unmarked=_is_tuned_copy, in_place=target == source):
+        tracker, cache = Tracker.from_pretrained(source), cache or FeatureCache()
+        contents = _contents(source)
 
-    previous = {name: getattr(tracker.config, name) for name in TUNED}
-    previous_hota = float(evaluate(tracker, sequences, cache, progress=True).at[COMBINED, "HOTA"])
-    table = search(tracker, sequences, cache, trials, seed)
-    candidates = [{**previous, "HOTA": previous_hota}, *table.dropna().to_dict("records")]
-    best = max(candidates, key=lambda row: row["HOTA"])  # the first of equals
-    result = Tuning(target, {name: best[name] for name in TUNED}, best["HOTA"], previous, previous_hota, table)
+        previous = {name: getattr(tracker.config, name) for name in TUNED}
+        previous_hota = float(evaluate(tracker, sequences, cache, progress=True).at[COMBINED, "HOTA"])
+        table = search(tracker, sequences, cache, trials, seed)
+        candidates = [{**previous, "HOTA": previous_hota}, *table.dropna().to_dict("records")]
+        best = max(candidates, key=lambda row: row["HOTA"])  # the first of equals
+        result = Tuning(target, {name: best[name] for name in TUNED}, best["HOTA"], previous, previous_hota, table)
 
-    if _contents(source) != contents:
-        raise InputError(f"{source} changed during tuning, so nothing was saved; is it still being trained?")
-    if result.settings != previous or target != source:
-        frames = {each.name: [each.first, each.first + each.length - 1] for each in sequences}
-        _save(result, source, {"frames": frames, "trials": trials, "seed": seed})
+        if _contents(source) != contents:
+            raise InputError(f"{source} changed during tuning, so nothing was saved; is it still being trained?")
+        if result.settings != previous or target != source:
+            frames = {each.name: [each.first, each.first + each.length - 1] for each in sequences}
+            _save(result, source, {"frames": frames, "trials": trials, "seed": seed})
     return result

@@ -18,7 +18,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from ..files import InputError, atomic
+from ..files import InputError, writing
 from ..model.network import Network
 from ..model.tracks import TrackState
 from .frame_step import follow, report, resize
@@ -50,14 +50,13 @@ def export(network: Network, path: Path, frame_size: tuple[int, int] = (1080, 19
     step = FrameStep(network.cpu()).eval()
     empty = network.no_tracks(step.guidance.motion)
     frame, dt, next_id = torch.zeros(*frame_size, 3, dtype=torch.uint8), torch.tensor(1.0), torch.tensor(1)
-    with torch.no_grad():
-        step(frame, dt, next_id, list(vars(empty).values()))  # fetches a frozen trunk's weights
-
     some = [column.new_zeros(3, *column.shape[1:]) for column in vars(empty).values()]
     names, rows = [f"state_{name}" for name in ("next_id", *vars(empty))], {0: torch.export.Dim("tracks", max=100_000)}
     for exporter in "torch.onnx", "onnx_ir", "onnxscript":  # their notes are about their own internals
         logging.getLogger(exporter).setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"), atomic(path) as scratch:
+    with warnings.catch_warnings(action="ignore"), writing(path) as scratch:
+        with torch.no_grad():
+            step(frame, dt, next_id, list(vars(empty).values()))  # fetches a frozen trunk's weights
         torch.onnx.export(
             step,
             (frame, dt, next_id, some),

@@ -25,7 +25,7 @@ from ..model.checkpoints import save_network
 from ..model.network import Network
 from ..tracking.feature_cache import FeatureCache
 from .cached_clips import CachedClips, is_cacheable
-from .run_folder import Record, describe_hardware, is_saved, open_run, save_run
+from .run_folder import Record, claim_run, describe_hardware, is_saved, open_run, save_run
 from .start import data_fingerprint, settle, starting_network
 from .trainer import Trainer, join_team
 
@@ -92,22 +92,25 @@ def train(
 ) -> tuple[Network, Record]:
     "Train on `sources`, from `weights` if given, into `folder`. An interrupted run in `folder` is continued."
     config, device = settle(config, sources), best_device()
-    clips = Clips(sources, config)
-    network, start = starting_network(config, weights, clips)
-    record, state = open_run(folder, Record(config.flat(), data_fingerprint(sources), start, describe_hardware(device)))
-    with join_team(device) as team:
-        if team.size > config.training.batch:
-            raise InputError(f"{team.size} processes cannot share a training.batch of {config.training.batch}")
-        network.to(device)
-        if is_cacheable(config):
-            clips = CachedClips(sources, network, cache or FeatureCache())
-        trainer = Trainer(network, team)
-        if len(set(team.gather(int(state["steps_done"]) if state else 0))) > 1:
-            raise InputError(f"the processes see different checkpoints in {folder}; it must be on a shared file system")
-        if state:
-            trainer.load(state)
-        elif weights and validate and team.rank == 0:  # the score to beat
-            record.validation.append({"step": 0, **validate(trainer.averaged)})
-        record.processes = team.size
-        _run(trainer, clips, record, folder, validate)
+    with claim_run(folder, config.training.snapshots):
+        clips = Clips(sources, config)
+        network, start = starting_network(config, weights, clips)
+        record, state = open_run(
+            folder, Record(config.flat(), data_fingerprint(sources), start, describe_hardware(device))
+        )
+        with join_team(device) as team:
+            if team.size > config.training.batch:
+                raise InputError(f"{team.size} processes cannot share a training.batch of {config.training.batch}")
+            network.to(device)
+            if is_cacheable(config):
+                clips = CachedClips(sources, network, cache or FeatureCache())
+            trainer = Trainer(network, team)
+            if len(set(team.gather(int(state["steps_done"]) if state else 0))) > 1:
+                raise InputError(f"the processes see different checkpoints in {folder}; use a shared file system")
+            if state:
+                trainer.load(state)
+            elif weights and validate and team.rank == 0:  # the score to beat
+                record.validation.append({"step": 0, **validate(trainer.averaged)})
+            record.processes = team.size
+            _run(trainer, clips, record, folder, validate)
     return trainer.averaged, record

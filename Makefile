@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --constraint constraints.txt
 
-.PHONY: demo lab docs test test-slow export
+.PHONY: demo lab docs test test-slow export constraints
 
 demo: .venv/has-mqsmot  ## track the bundled clip into runs/demo, then train and write one table at toy scale
 	$(BIN)/mqsmot track mqsmot/assets/demo.mp4 --out runs/demo --video
@@ -9,7 +10,7 @@ demo: .venv/has-mqsmot  ## track the bundled clip into runs/demo, then train and
 	@echo "Watch runs/demo/demo.mp4. The table above is in runs/toy/tables."
 
 lab: .venv/has-tools  ## JupyterLab, at the first guide
-	PATH="$(abspath $(BIN)):$$PATH" jupyter lab --LabApp.default_url=/lab/tree/nbs/guides/01_track_a_video.ipynb $(LAB_OPTIONS)
+	PATH="$(abspath $(BIN)):$$PATH" jupyter lab --allow-root --LabApp.default_url=/lab/tree/nbs/guides/01_track_a_video.ipynb $(LAB_OPTIONS)
 
 docs: .venv/has-tools  ## the site, in _docs/
 	$(BIN)/python docs/build_site.py
@@ -33,15 +34,25 @@ export: .venv/has-tools  ## after editing a notebook: format it, clean it, and w
 	$(BIN)/python docs/settings_page.py > docs/configuration.md
 	$(BIN)/python docs/readme.py
 
+constraints: | $(BIN)/pip  ## after changing settings.ini: pin what is new, for every platform; UPGRADE=--upgrade renews all
+	$(BIN)/pip install uv
+	$(BIN)/uv pip compile setup.py --all-extras --universal --python-version 3.11 --no-annotate --quiet --no-python-downloads \
+		--custom-compile-command "make constraints" --output-file constraints.txt $(UPGRADE)
+
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
-.venv/has-mqsmot: settings.ini setup.py | $(BIN)/pip
-	$(BIN)/pip install --editable .
+# An isolated build would fetch the newest setuptools, whatever the constraints say.
+.venv/has-setuptools: constraints.txt | $(BIN)/pip
+	$(INSTALL) setuptools
 	touch $@
 
-.venv/has-tools: settings.ini setup.py | $(BIN)/pip
-	$(BIN)/pip install --editable ".[dev,onnx,peers]"
+.venv/has-mqsmot: settings.ini setup.py .venv/has-setuptools
+	$(INSTALL) --no-build-isolation --editable .
+	touch $@
+
+.venv/has-tools: settings.ini setup.py .venv/has-setuptools
+	$(INSTALL) --no-build-isolation --editable ".[dev,onnx,peers]"
 	touch $@ .venv/has-mqsmot
 
 .venv/quarto:

@@ -21,4 +21,7 @@ setup(
     install_requires=settings["requirements"].split(),
     extras_require={extra: settings[f"{extra}_requirements"].split() for extra in ("onnx", "peers", "dev")},
     entry_points={"console_scripts": settings["console_scripts"].split()},
+    # An editable install goes on sys.path. With the default import hook, a script beside a clone named mqsmot would
+    # import the clone's root folder in place of the package.
+    options={"editable_wheel": {"mode": "compat"}},
 )

@@ -109,8 +109,9 @@ def test_a_new_id_for_every_box(evaluate):
 def test_halves(evaluate, caplog):
     second = walkers(1, frames=range(7, 11)).assign(frame=[1, 2, 3, 4])
     assert evaluate(walkers(1), second, half="val")["HOTA"] == 100 and not caplog.text
-    assert evaluate(walkers(1), second)["HOTA"] < 100 and "--half val" in caplog.text
-    with pytest.raises(InputError, match="walk.txt, line 5: frame 5 is past the last frame of the val half"):
+    with pytest.raises(InputError, match="did you mean --half val"):
+        evaluate(walkers(1), second)
+    with pytest.raises(InputError, match="walk.txt, line 5: frame 5 is past the last frame of this half"):
         evaluate(walkers(1), walkers(1), half="val")
 
 

@@ -88,7 +88,7 @@ def _unique(clues: dict[int, Hashable]) -> _Clues:
 def _box_clues(sequence: MotSequence) -> _Clues:
     if sequence.truth is None or sequence.size is None or sequence.length == 1:
         return {}
-    shares = (1000 * sequence.truth[BOX] / (sequence.size * 2)).round().astype(int)
+    shares = (1000 * sequence.truth[BOX] / np.tile(sequence.size, 2)).round().astype(int)
     boxes = pd.util.hash_pandas_object(shares, index=False)
     return _unique(boxes.groupby(sequence.truth["frame"].to_numpy()).sum().to_dict())
 

@@ -6,7 +6,8 @@
 __all__ = ['VERDICTS', 'SIDE', 'verdicts', 'breakdown', 'find_switches', 'close_up']
 
 # %% ../../nbs/evaluation/05_errors.ipynb #91ba2cd8
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,41 +16,50 @@ from PIL import Image, ImageDraw
 from scipy.optimize import linear_sum_assignment
 
 from ..data.figures import Stage
-from ..data.labels import BOX, DISTRACTORS
+from ..data.labels import BOX
 from ..data.sequences import MotSequence
-from .metrics import corners_and_areas, off_distractors, overlaps
+from .metrics import compared
 from ..tracking.drawing import Painter
 
-# %% ../../nbs/evaluation/05_errors.ipynb #90b47314
+# %% ../../nbs/evaluation/05_errors.ipynb #0606eb98
 VERDICTS = ["found", "switched", "misplaced", "missed", "false"]
 
 
-def _judge(sequence: MotSequence, tracks: pd.DataFrame) -> Iterator[pd.DataFrame]:
-    assert sequence.truth is not None
-    last_partner: dict[int, int] = {}
-    for frame in range(1, sequence.length + 1):
-        true, found = (table[table["frame"] == frame] for table in (sequence.truth, tracks))
-        iou = overlaps(corners_and_areas(true), corners_and_areas(found))
-        kept = off_distractors(iou, true["class"].isin(DISTRACTORS[sequence.protocol]).to_numpy())
-        iou, true, found = iou[true["counted"]][:, kept], true[true["counted"]], found[kept]
+def _pairs(worth: NDArray[np.float64]) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    rows, columns = linear_sum_assignment(-worth)
+    return rows[worth[rows, columns] > 0], columns[worth[rows, columns] > 0]
 
-        verdict, false = np.full(len(true), "missed", object), np.ones(len(found), bool)
-        partners = np.full(len(true), np.nan)
-        for row, column in zip(*linear_sum_assignment(iou + (iou >= 0.5), maximize=True), strict=True):
-            person, partner = true["id"].iloc[row], found["id"].iloc[column]
-            if iou[row, column] >= 0.5:
-                verdict[row] = "found" if last_partner.get(person, partner) == partner else "switched"
-                last_partner[person] = partners[row] = partner
-            elif iou[row, column] >= 0.2:
-                verdict[row] = "misplaced"
-            false[column] = verdict[row] == "missed"
-        yield true.assign(verdict=verdict, partner=partners)
-        yield found[false].assign(verdict="false", visibility=np.nan)
+
+def _judge(data: dict[str, Any]) -> pd.DataFrame:
+    truth, tracks = data["truth"], data["tracks"]
+    verdict, partner, false = np.full(len(truth), "missed", object), np.full(len(truth), -1), np.ones(len(tracks), bool)
+    ever, just_now = np.full((2, data["num_gt_ids"]), -1)  # each person's last track, and the one in the last frame
+    top, left = 0, 0  # the first rows of this frame in `truth` and in `tracks`
+    for true, found, iou in zip(data["gt_ids"], data["tracker_ids"], data["similarity_scores"], strict=True):
+        if iou.size:
+            rows, columns = _pairs((1000 * (just_now[true, None] == found) + iou) * (iou >= 0.5 - np.finfo(float).eps))
+            switched = (ever[true[rows]] >= 0) & (ever[true[rows]] != found[columns])
+            verdict[top + rows], partner[top + rows] = np.where(switched, "switched", "found"), left + columns
+            just_now[:] = -1
+            ever[true[rows]] = just_now[true[rows]] = found[columns]
+
+            rest = iou * (iou >= 0.2)
+            rest[rows], rest[:, columns] = 0, 0
+            near_rows, near_columns = _pairs(rest)
+            verdict[top + near_rows] = "misplaced"
+            false[left + columns] = false[left + near_columns] = False
+        top, left = top + len(true), left + len(found)
+    partner_ids = np.append(tracks["id"].to_numpy(float), np.nan)[partner]
+    both = [
+        truth.assign(verdict=verdict, partner=partner_ids),
+        tracks[false].assign(verdict="false", visibility=np.nan),
+    ]
+    return pd.concat(both).sort_values("frame", kind="stable")
 
 
 def verdicts(sequences: Iterable[MotSequence], tracks: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
     "A row for each true box and each false one, with its `sequence`, its `verdict` and the id of its `partner`."
-    judged = (pd.concat(_judge(each, tracks[each.name])).assign(sequence=each.name) for each in sequences)
+    judged = (_judge(data).assign(sequence=name) for name, data in compared(sequences, tracks))
     return pd.concat(judged, ignore_index=True)
 
 # %% ../../nbs/evaluation/05_errors.ipynb #2b756f56
@@ -83,9 +93,10 @@ def close_up(
     sequence: MotSequence, tracks: pd.DataFrame, person: int, frames: Sequence[int], drawn: bool = False
 ) -> NDArray[np.uint8]:
     "The surroundings of `person` in the `frames`, side by side, with the `tracks` drawn in."
-    assert sequence.truth is not None and sequence.size and sequence.read_frame
+    assert sequence.truth is not None and sequence.size
     truth = sequence.truth[sequence.truth["counted"] & sequence.truth["frame"].isin(frames)]
     read = Stage(truth, sequence.size, pillar=False) if drawn else sequence.read_frame
+    assert read is not None
     boxes = truth[truth["id"] == person].set_index("frame")[BOX]
     low, high = boxes[BOX[:2]].min().to_numpy(), (boxes[BOX[:2]].to_numpy() + boxes[BOX[2:]].to_numpy()).max(0)
     side = round(1.5 * (high - low).max())

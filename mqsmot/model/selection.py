@@ -20,17 +20,17 @@ from .queries import CUES, Kind, Queries
 from .trunk import Features
 from ..tensors import Bundle
 
-# %% ../../nbs/model/06_selection.ipynb #28dbe159
+# %% ../../nbs/model/06_selection.ipynb #bdfa0530
 def prior_boxes(features: Features, geometry: Geometry) -> Tensor:
     "The box [cells, 4] from which each cell's proposal starts."
     priors = []
     for level, (height, width) in enumerate(features.shapes):
-        centres = grid_cells(height, width, features.memory.device)
+        centres = grid_cells(height, width, features.memory.device)  # [height * width, 2]
         size = geometry.prior_size(level, (height, width))
         priors.append(torch.cat([centres, centres.new_tensor(size).expand_as(centres)], -1))
     return torch.cat(priors)
 
-
+# %% ../../nbs/model/06_selection.ipynb #074e1ae8
 @dataclass(frozen=True)
 class Proposals(Bundle):
     "What each cell of one frame's memory proposes."
@@ -39,7 +39,7 @@ class Proposals(Bundle):
     boxes: Tensor  # [cells, 4]
     priors: Tensor  # [cells, 4]
 
-
+# %% ../../nbs/model/06_selection.ipynb #2ae67765
 class Proposer(nn.Module):
     "The first stage: a score and a box for every cell."
 
@@ -51,12 +51,12 @@ class Proposer(nn.Module):
 
     def forward(self, features: Features) -> list[Proposals]:
         priors = prior_boxes(features, self.geometry)
-        usable = self.geometry.usable(priors)
-        content = self.norm(self.project(features.memory * usable))
+        usable = self.geometry.usable(priors)  # [cells, 1]
+        content = self.norm(self.project(features.memory * usable))  # u: [batch, cells, width]
         logits, boxes = self.classify(content), self.locate(content, priors).where(usable, 1)
         return [Proposals(*frame, priors) for frame in zip(logits, boxes, strict=True)]
 
-# %% ../../nbs/model/06_selection.ipynb #7ae4d9a7
+# %% ../../nbs/model/06_selection.ipynb #b50face9
 Select = Callable[[Proposals, int], Tensor]
 
 
@@ -64,7 +64,7 @@ def top_scores(proposals: Proposals, count: int) -> Tensor:
     "The rows of the `count` best proposals."
     return proposals.logits.detach().amax(-1).topk(min(count, proposals.rows)).indices
 
-
+# %% ../../nbs/model/06_selection.ipynb #7ae4d9a7
 class MixedQuerySelection(nn.Module):
     "Object queries with learned content and proposed anchors. There are `contents` vectors, by default one for each."
 
@@ -79,7 +79,7 @@ class MixedQuerySelection(nn.Module):
         return [self._queries(frame, min(most or self.count, self.count)) for frame in proposals], proposals
 
     def _queries(self, proposals: Proposals, count: int) -> Queries:
-        chosen = proposals[self.select(proposals, count)].map(Tensor.detach)
-        content = self.content.weight.expand(self.count, -1)[torch.arange(chosen.rows)]
+        chosen = proposals[self.select(proposals, count)].map(Tensor.detach)  # boxes: [queries, 4]
+        content = self.content.weight.expand(self.count, -1)[torch.arange(chosen.rows)]  # e: [queries, width]
         cues = F.pad(chosen.logits.amax(-1, keepdim=True).sigmoid(), (0, CUES - 1))
         return Queries.of(Kind.OBJECT, content, chosen.boxes, cues=cues)

@@ -32,12 +32,13 @@ class DecoderLayer(nn.Module):
         self.self_norm, self.cross_norm, self.feedforward_norm = (nn.LayerNorm(width) for _ in range(3))
 
     def forward(self, x: Tensor, position: Tensor, references: Tensor, mask: Tensor, features: Features) -> Tensor:
+        "The new content. It has the shape of `x` and of `position`: [batch, queries, width]."
         x = self.self_norm(x + self.self_attention(x, position, mask))
         x = self.cross_norm(x + self.cross_attention(x + position, references, features.memory, features.shapes))
         content: Tensor = self.feedforward_norm(x + self.feedforward(x))
         return content
 
-# %% ../../nbs/model/07_decoder.ipynb #2438445d
+# %% ../../nbs/model/07_decoder.ipynb #8b190878
 class PositionScale(nn.Sequential):
     "Scales the position by an MLP of the content."
 
@@ -47,7 +48,7 @@ class PositionScale(nn.Sequential):
     def forward(self, position: Tensor, content: Tensor, depth: int) -> Tensor:  # type: ignore[override]
         return position * super().forward(content) if depth else position  # type: ignore[no-untyped-call]
 
-
+# %% ../../nbs/model/07_decoder.ipynb #a3878913
 class Aim:
     "Where the queries look: on every level, around their anchor box."
 
@@ -63,7 +64,7 @@ class Aim:
     def sizes(self, anchors: Tensor, features: Features, depth: int) -> Tensor:
         return anchors[:, :, None, 2:]
 
-
+# %% ../../nbs/model/07_decoder.ipynb #4623b362
 @dataclass(frozen=True)
 class Mask:
     "Who may look at whom, the same in every layer. `twins` lets a track query and its shadow see each other."
@@ -71,7 +72,7 @@ class Mask:
     twins: bool = True
 
     def __call__(self, queries: Queries, depth: int) -> Tensor:
-        return may_attend(queries, self.twins)[:, None]
+        return may_attend(queries, self.twins)[:, None]  # [batch, 1, queries, queries]
 
 # %% ../../nbs/model/07_decoder.ipynb #b6500040
 class Refinement:
@@ -132,9 +133,11 @@ class Decoder(nn.Module):
         way = self.parts.refinement(aim.first(queries.anchors))
         for depth, (layer, classify, locate) in enumerate(zip(self.layers, cycle(self.classify), cycle(self.locate))):
             position = self.scale_position(self.encode_anchors(way.anchors, queries, features), content, depth)
-            references = aim.references(way.anchors, queries, features, depth)
-            content = layer(content + cues, position, references, mask(queries, depth), features)
+            references = aim.references(way.anchors, queries, features, depth)  # [batch, queries, levels, 4]
+            content = layer(
+                content + cues, position, references, mask(queries, depth), features
+            )  # [batch, queries, width]
             answer = self.head_norm(content)
-            logits.append(classify(answer))
-            boxes.append(way.step(locate, answer, content))
+            logits.append(classify(answer))  # [batch, queries, classes]
+            boxes.append(way.step(locate, answer, content))  # [batch, queries, 4]; it also moves way.anchors
         return Predictions(torch.stack(logits, 2), torch.stack(boxes, 2), content.float(), queries.kind, queries.owner)

@@ -26,10 +26,10 @@ class TrackState(Bundle):
     "All that is remembered from one frame to the next, with a row for each track."
 
     ids: Tensor
-    content: Tensor  # the decoder's output when the track was last seen; so are the next three
-    boxes: Tensor
+    content: Tensor  # [tracks, width] the decoder's output when the track was last seen; so are the next three
+    boxes: Tensor  # [tracks, 4]
     scores: Tensor
-    labels: Tensor
+    labels: Tensor  # which class of object it is
     unseen: Tensor  # frames since then: 0 for an active track
     motion: Tensor  # the motion model's state
 
@@ -74,6 +74,7 @@ class Guidance:
     ) -> Queries:
         "The queries that look for `tracks`."
         ones, rows = torch.ones_like(tracks.scores), torch.arange(tracks.rows, device=tracks.ids.device)
+        # [tracks, 4] further facts about each track, which only the lite network reads
         cues = torch.stack([tracks.scores, ones, tracks.unseen, forecast.spread.mean(-1)], -1)
         queries = Queries.of(Kind.TRACK, tracks.content, forecast.boxes, owner=rows, cues=cues)
         if self.entry == "shadow":

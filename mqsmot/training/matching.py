@@ -19,14 +19,14 @@ from ..model.queries import NOBODY, Kind, Predictions, follows_track
 from ..model.selection import Proposals
 from ..model.variants.assembly import geometry_of
 
-# %% ../../nbs/training/01_matching.ipynb #d9ed1c01
-ALPHA = 0.25  # the focal loss's weight of positives
-
-
+# %% ../../nbs/training/01_matching.ipynb #35b09dd2
 def box_distance(boxes: Tensor, truth: Tensor, config: Config) -> Tensor:
     "The weighted sum of the L1 and gIoU distances."
     error = geometry_of(config.model).errors(boxes, truth)
     return config.loss.l1_weight * error.sum(-1) + config.loss.giou_weight * (1 - giou(boxes, truth))
+
+# %% ../../nbs/training/01_matching.ipynb #d9ed1c01
+ALPHA = 0.25  # the focal loss's weight of positives
 
 
 def cheapest_pairs(logits: Tensor, boxes: Tensor, targets: Targets, config: Config) -> Tensor:
@@ -42,7 +42,7 @@ def cheapest_pairs(logits: Tensor, boxes: Tensor, targets: Targets, config: Conf
         matches[queries, layer] = torch.from_numpy(rows)
     return matches.to(cost.device)
 
-# %% ../../nbs/training/01_matching.ipynb #d9d771d3
+# %% ../../nbs/training/01_matching.ipynb #f36fbfea
 def look_up(table: Tensor, rows: Tensor) -> Tensor:
     "`table[rows]`, where the row NOBODY gives NOBODY."
     return F.pad(table, (0, 1), value=NOBODY)[rows]
@@ -53,7 +53,7 @@ def rows_of(ids: Tensor, targets: Targets) -> Tensor:
     tracks, rows = ((ids[:, None] == targets.ids) & ~targets.ignored).nonzero().T
     return torch.full_like(ids, NOBODY).index_put((tracks,), rows)
 
-
+# %% ../../nbs/training/01_matching.ipynb #9cf23e70
 def findable(targets: Targets, config: Config) -> Tensor:
     "Which targets a detector can be asked to find."
     return ~targets.ignored & (targets.visibility >= config.loss.min_visibility)
@@ -64,7 +64,7 @@ def match_among(queries: Tensor, wanted: Tensor, found: Predictions, targets: Ta
     pairs = cheapest_pairs(found.logits[queries], found.boxes[queries], targets[wanted], config)
     return look_up(wanted.nonzero()[:, 0], pairs)
 
-
+# %% ../../nbs/training/01_matching.ipynb #3708d672
 @torch.no_grad()
 def match(found: Predictions, track_ids: Tensor, targets: Targets, config: Config) -> Tensor:
     "The row of the target [queries, layers] that each prediction answers for, or NOBODY."

@@ -16,7 +16,7 @@ from .queries import Queries
 # %% ../../nbs/model/10_prior.ipynb #afa1fcdd
 def scatter_points(queries: Queries, deviation: Tensor, rng: torch.Generator | None) -> Queries:
     "`queries` with their reference points scattered by `deviation` [queries, 2], on all levels but the first."
-    shape = queries.scatter.shape
+    shape = queries.scatter.shape  # [queries, levels, 2]
     draws = (torch.randn(shape, generator=rng) if rng else torch.randn(shape)).to(deviation.device)
-    draws[:, 0] = 0
+    draws[:, 0] = 0  # the first level stays on the forecast
     return replace(queries, scatter=draws * deviation.detach()[:, None])

@@ -16,14 +16,14 @@ from ..config import ModelConfig
 from .attention import DeformableAttention, mlp
 from .trunk import Features
 
-# %% ../../nbs/model/03_encoder.ipynb #da11cf33
+# %% ../../nbs/model/03_encoder.ipynb #8ef18307
 def sine_encoding(values: Tensor, width: int, temperature: float = 10000) -> Tensor:
     "Encode each of the last axis's n `values` in `width` channels: [..., n] to [..., n * width]."
     periods = temperature ** (torch.arange(0, width, 2, device=values.device) / width)
     angles = 2 * math.pi * values[..., None] / periods
     return torch.stack([angles.sin(), angles.cos()], -1).flatten(-3)
 
-
+# %% ../../nbs/model/03_encoder.ipynb #da11cf33
 def grid_cells(height: int, width: int, device: torch.device, offset: float = 0.5) -> Tensor:
     "The (x, y) of each cell of a map, row by row, as fractions. `offset` says where in the cell; 0.5 is its centre."
     y, x = ((torch.arange(cells, device=device) + offset) / cells for cells in (height, width))

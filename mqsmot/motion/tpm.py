@@ -36,15 +36,15 @@ def prediction_loss(boxes: Tensor, truth: Tensor) -> Tensor:
     "One loss for each track."
     return F.smooth_l1_loss(boxes, truth, reduction="none").sum(-1)
 
-# %% ../../nbs/motion/04_tpm.ipynb #ac48959a
-REACH = 10.0
-RESIDUALS = 1000  # the spread follows about this many of the latest residuals
-
-
+# %% ../../nbs/motion/04_tpm.ipynb #ae8aab22
 def temporal_encoding(ages: Tensor, width: int) -> Tensor:
     "Sines and cosines of `ages`, from one radian a frame down to a thousandth."
     angles = ages[..., None] * torch.logspace(0, -3, width // 2, device=ages.device)
     return torch.cat([angles.sin(), angles.cos()], -1)
+
+# %% ../../nbs/motion/04_tpm.ipynb #ac48959a
+REACH = 10.0
+RESIDUALS = 1000  # the spread follows about this many of the latest residuals
 
 
 class TrajectoryPredictor(MotionModel):

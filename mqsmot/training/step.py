@@ -111,7 +111,7 @@ def play_frame(
             turn.hand_on(found, matches)
     return losses
 
-# %% ../../nbs/training/05_step.ipynb #fb7544d2
+# %% ../../nbs/training/05_step.ipynb #e7ce705c
 def collective_average(frames: list[Losses], objects: list[int]) -> Losses:
     "One clip's losses, from those of its frames."
     weights = [max(count, 1) / max(sum(objects), 1) for count in objects]
@@ -120,7 +120,7 @@ def collective_average(frames: list[Losses], objects: list[int]) -> Losses:
     }
     return {name: torch.stack(terms).sum() for name, terms in weighted.items()}
 
-
+# %% ../../nbs/training/05_step.ipynb #fb7544d2
 def play(network: Network, guidance: Guidance, slots: Sequence[Slot]) -> list[Losses]:
     "Run each slot through its frames, and return its losses."
     device, length, features = network.device, len(slots[0].samples), None

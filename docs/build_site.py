@@ -1,40 +1,96 @@
-"""Lay out the manual, the results and the notebooks in `_proc/`, where Quarto makes a site of them.
+"""Lay out the manual, the results, the notebooks and the slides in `_proc/`, where Quarto makes a site of them.
 
 nbdev's own builder hides the exported cells, which here are the lesson. So only its directives are taken out.
 """
 
+import re
 import shutil
 from pathlib import Path
+from typing import Any
 
+import yaml
 from fastcore.nbio import write_nb
 from nbdev.process import NBProcessor
 from nbdev.processors import populate_language, strip_ansi
+from pages import INDEX, ROOT, prose, reading_path, relink
+from slides import FOLDER, classes, deck
 
-ROOT = Path(__file__).parents[1]
-STAGE = ROOT / "_proc"
-PAGES = ["CHANGELOG.md", "docs/*.md", "docs/*.jpg", "mqsmot/assets/*.md", "results/README.md", "results/*.toml"]
-PAGES += ["results/tables/*.md", "results/figures/*.png"]
-
-
-def staged(path: Path) -> Path:
-    target = STAGE / path.relative_to(ROOT)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    return target
+PAGES = ["CHANGELOG.md", "docs/*.md", "mqsmot/assets/*.md", "results/README.md", "results/tables/*.md"]
+FILES = ["docs/*.jpg", "docs/*.svg", "docs/*.scss", "results/*.toml", "results/figures/*.png"]
+NOTEBOOKS = sorted(path for path in ROOT.glob("nbs/**/*.ipynb") if path != INDEX and path.parent.name[0] != ".")
 
 
-shutil.rmtree(STAGE, ignore_errors=True)
-for page in (path for pattern in PAGES for path in ROOT.glob(pattern)):
-    shutil.copy(page, staged(page))
-(STAGE / "results/README.md").rename(STAGE / "results/index.md")  # Quarto passes over files named README
-(STAGE / "index.md").write_bytes((ROOT / "README.md").read_bytes())
-for page in STAGE.rglob("*.md"):
-    page.write_bytes(page.read_bytes().replace(b"results/README.md", b"results/index.md"))
-for notebook in [*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/[!.]*/*.ipynb")]:
-    processor = NBProcessor(notebook, [populate_language, strip_ansi], rm_directives=True)
-    processor.process()
-    processor.nb.cells = [cell for cell in processor.nb.cells if cell.source.strip()]
-    write_nb(processor.nb, staged(notebook))
-for folder in {path.parent for path in STAGE.glob("nbs/**/*.ipynb")}:
-    listing = "{contents: '*.ipynb', type: table, fields: [filename, title], sort: filename}"
-    (folder / "index.md").write_text(f"---\ntitle: {folder.name}\nlisting: {listing}\n---\n")
-shutil.copy(ROOT / "docs/site.yml", STAGE / "_quarto.yml")
+def on_site(path: Path) -> Path:
+    "Quarto passes over files named README, and wants its front page at the top."
+    if path == INDEX:
+        return ROOT / "index.md"
+    return path.with_name("index.md") if path.name == "README.md" else path
+
+
+def name(path: Path) -> str:
+    return on_site(path).relative_to(ROOT).as_posix()
+
+
+def adapt(markdown: str, page: Path) -> str:
+    "Mend the links of a `page`, and write its equations' numbers out: Pandoc's MathML drops or refuses a `\\tag`."
+    numbered = re.sub(r"\\tag\{(.*?)\}", r"\\qquad\\text{(\1)}", markdown)
+    return relink(numbered, page, on_site(page).parent, on_site)
+
+
+def sidebar(entries: list[Any]) -> list[Any]:
+    "The `entries` of site.yml, with the reading path and the slides filled in, and the folders written out."
+    steps = [(number, lesson) for number, step in enumerate(reading_path(), 1) for lesson in step]
+    titles = {lesson: prose(lesson).partition("\n")[0].removeprefix("# ") for _, lesson in steps}
+    filled = []
+    for entry in entries:
+        if entry == "the reading path":
+            filled += [{"text": f"{number}. {titles[lesson]}", "href": name(lesson)} for number, lesson in steps]
+        elif entry == "the slides":
+            filled += [
+                {"text": f"Slides, class {n}", "href": f"slides/class-{n}.md"} for n, _ in enumerate(classes(), 1)
+            ]
+        elif isinstance(entry, str) and entry.endswith("/"):  # a page that is listed twice would unfold both places
+            filled += [name(path) for path in NOTEBOOKS if path.parent == ROOT / entry and path not in titles]
+        elif isinstance(entry, dict) and "contents" in entry:
+            filled.append(entry | {"contents": sidebar(entry["contents"])})
+        else:
+            filled.append(entry)
+    return filled
+
+
+def lay_out(stage: Path) -> None:
+    "Fill the folder `stage` with a Quarto project."
+
+    def staged(path: Path) -> Path:
+        (stage / name(path)).parent.mkdir(parents=True, exist_ok=True)
+        return stage / name(path)
+
+    def write(page: Path, text: str) -> None:
+        staged(page).write_text(adapt(text, page), encoding="utf-8")
+
+    for file in (path for pattern in FILES for path in ROOT.glob(pattern)):
+        shutil.copy(file, staged(file))
+    for page in [INDEX, *(path for pattern in PAGES for path in ROOT.glob(pattern))]:
+        write(page, prose(page))
+    for number, (title, timetable) in enumerate(classes().items(), 1):
+        write(FOLDER / f"class-{number}.md", deck(title, timetable))
+    for notebook in NOTEBOOKS:
+        processor = NBProcessor(notebook, [populate_language, strip_ansi], rm_directives=True)
+        processor.process()
+        processor.nb.cells = [cell for cell in processor.nb.cells if cell.source.strip()]
+        for cell in processor.nb.cells:
+            if cell.cell_type == "markdown":
+                cell.source = adapt(cell.source, notebook)
+        write_nb(processor.nb, staged(notebook))
+    for folder in {notebook.parent for notebook in NOTEBOOKS}:
+        listing = "{contents: '*.ipynb', type: table, fields: [filename, title], sort: filename}"
+        write(folder / "index.md", f"---\ntitle: {folder.name}\nlisting: {listing}\nsearch: false\n---\n")
+    site = yaml.safe_load((ROOT / "docs/site.yml").read_text(encoding="utf-8"))
+    site["website"]["sidebar"]["contents"] = sidebar(site["website"]["sidebar"]["contents"])
+    (stage / "_quarto.yml").write_text(yaml.safe_dump(site, sort_keys=False), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    for folder in "_proc", "_docs":
+        shutil.rmtree(ROOT / folder, ignore_errors=True)
+    lay_out(ROOT / "_proc")

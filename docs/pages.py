@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-INDEX = ROOT / "nbs/index.ipynb"
+INDEX, COURSE = ROOT / "nbs/index.ipynb", ROOT / "docs/course.md"
 LINK = re.compile(r"(?<=\]\()(?!http)[\w./-]+(?=[#)])")  # the file that a Markdown link leads to
 
 

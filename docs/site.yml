@@ -1,15 +1,18 @@
+# Quarto's settings. build_site.py fills in "the reading path", "the slides", and the notebooks of each "folder/".
 project:
   type: website
   output-dir: ../_docs
 
 format:
   html:
-    theme: cosmo
+    theme: [cosmo, docs/site.scss]
     toc: true
     code-overflow: wrap
     html-math-method: mathml  # needs no script from the network
     grid:
+      sidebar-width: 270px
       body-width: 1000px
+      margin-width: 200px
 
 website:
   title: mqsmot
@@ -20,31 +23,28 @@ website:
     contents:
       - text: Start here
         href: index.md
+      - the reading path
       - section: Guides
-        contents: nbs/guides/*.ipynb
+        contents: [nbs/guides/]
+      - section: Course
+        contents: [docs/course.md, the slides]
       - section: Manual
         contents: [docs/commands.md, docs/data.md, docs/training.md, docs/configuration.md, docs/reproducing.md,
           docs/full-scale.md, docs/performance.md, docs/departures.md, docs/contributing.md,
           mqsmot/assets/MODEL_CARD.md, CHANGELOG.md]
-      - text: Results
-        href: results/index.md
-      - section: Basics
-        contents: nbs/*.ipynb
-      - section: Data
-        contents: nbs/data/*.ipynb
-      - section: Motion
-        contents: nbs/motion/*.ipynb
-      - section: Model
-        contents: nbs/model/*.ipynb
-      - section: Tracking
-        contents: nbs/tracking/*.ipynb
-      - section: Training
-        contents: nbs/training/*.ipynb
-      - section: Evaluation
-        contents: nbs/evaluation/*.ipynb
-      - section: Lab
-        contents: nbs/lab/*.ipynb
-      - section: Measurements
-        contents: nbs/measurements/*.ipynb
-      - section: Experiments
-        contents: nbs/experiments/*.ipynb
+      - section: Results
+        contents: [results/index.md, nbs/experiments/]
+      - section: The other notebooks
+        contents:
+          - {section: Basics, contents: [nbs/]}
+          - {section: Backends, contents: [nbs/backends/]}
+          - {section: Data, contents: [nbs/data/]}
+          - {section: Motion, contents: [nbs/motion/]}
+          - {section: Model, contents: [nbs/model/]}
+          - {section: Variants, contents: [nbs/model/variants/]}
+          - {section: Published detectors, contents: [nbs/model/published/]}
+          - {section: Tracking, contents: [nbs/tracking/]}
+          - {section: Training, contents: [nbs/training/]}
+          - {section: Evaluation, contents: [nbs/evaluation/]}
+          - {section: Lab, contents: [nbs/lab/]}
+          - {section: Measurements, contents: [nbs/measurements/]}

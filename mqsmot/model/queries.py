@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..tensors import Bundle
 
-# %% ../../nbs/model/04_queries.ipynb #cb049539
+# %% ../../nbs/model/04_queries.ipynb #8da1069e
 class Kind(IntEnum):
     "What a query is for. Padding is 0, so that filling a batch with zeros marks it."
 
@@ -24,9 +24,13 @@ class Kind(IntEnum):
     SHADOW = 3
     DENOISING = 4
 
-
+# %% ../../nbs/model/04_queries.ipynb #cb049539
 NOBODY = -1
+
+
 CUES = 4
+
+
 MOST_LEVELS = 8
 
 

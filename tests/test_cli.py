@@ -6,11 +6,14 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
+from mqsmot.backends.precision import best_device
 from mqsmot.cli import main
 from mqsmot.data.demo import DEMO_CLIP
 from mqsmot.data.labels import read_mot
 from mqsmot.data.video import Video
+from mqsmot.files import InputError
 from mqsmot.model.checkpoints import load_network, save_network
 
 
@@ -124,11 +127,32 @@ def test_a_hub_that_cannot_be_reached(tmp_path):
         (["--weights", DEMO_CLIP], "not an mqsmot checkpoint"),
         (["--set", "detcet=0.5"], "did you mean tracking.detect"),
         (["--set", "detect=50"], "less than or equal to 1"),
+        (["--device", "gpu"], "no device 'gpu'; it can be cpu"),
+        (["--device", "cuda:99"], "no device cuda:99"),
     ],
 )
 def test_bad_options(arguments, message, tmp_path):
     with pytest.raises(SystemExit, match=message):
         run("track", DEMO_CLIP, "--out", tmp_path, *arguments)
+
+
+def test_a_card_without_kernels_leaves_the_work_to_the_cpu(monkeypatch, caplog):
+    card = {"is_available": True, "device_count": 1, "get_device_name": "GTX 1080", "get_device_capability": (6, 1)}
+    card["get_arch_list"] = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"]
+    for name in card:
+        monkeypatch.setattr(torch.cuda, name, lambda *_, name=name: card[name])
+    assert [best_device().type for _ in range(2)] == ["cpu", "cpu"]
+    assert len(caplog.messages) == 1 and "no kernels for the GTX 1080, so the CPU" in caplog.text
+    with pytest.raises(InputError, match="no kernels for the GTX 1080"):
+        best_device("cuda")
+
+    card["get_device_capability"] = (8, 9)
+    assert best_device() == torch.device("cuda:0")
+    monkeypatch.setattr("mqsmot.cli._train", lambda _: chosen.append(best_device().type))
+    chosen = []
+    for option in ["--device", "cpu"], []:
+        run("train", "data", "--out", "out", *option)
+    assert chosen == ["cpu", "cuda"]
 
 
 def test_help_loads_no_heavy_library():

@@ -1,31 +1,38 @@
 """`mqsmot track` on the videos that people bring."""
 
+import copy
 import gc
+import pickle
 import shutil
 import signal
 import subprocess
 import sys
 import time
 import tracemalloc
+from contextlib import suppress
 from functools import partial
 from http.server import SimpleHTTPRequestHandler
 from itertools import islice
 
+import av
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from rtsp_camera import rtsp_camera
 from test_cli import run
-from test_video import encode, serving
+from test_video import beep_of, damage, encode, serving, with_a_beep
 
 from mqsmot import Tracker, track_video
+from mqsmot.data.demo import DEMO_CLIP
 from mqsmot.data.images import Frame
 from mqsmot.data.labels import BOX, read_mot
 from mqsmot.data.scenes import generate_scene
 from mqsmot.data.video import Video, _locate
 from mqsmot.evaluation.metrics import score
 from mqsmot.files import InputError
+from mqsmot.tracking.drawing import id_colour
 from mqsmot.tracking.footage import Footage
 from mqsmot.tracking.to_files import follow_footage
 
@@ -99,12 +106,123 @@ def test_a_stream(track, tmp_path, monkeypatch):
         assert hota(track(f"{address}/front%20door.ts")) > 50 and (tmp_path / "out/front-door.txt").exists()
 
 
+def test_a_camera_s_password_is_nowhere(track, tmp_path, capsys, caplog):
+    with rtsp_camera(encode(tmp_path / "a.ts", IMAGES).read_bytes(), "me:hush") as (host, _):
+        address, said = f"rtsp://me:hush@{host}/door/user=me_password=hush.sdp?key=hush", []
+        with suppress(SystemExit):  # however the end of the stream is taken
+            track(address, "--video")
+        for arguments in [
+            ["track", address.replace("me:", "you:"), "--out", tmp_path],
+            ["track", address, "--out", tmp_path, "--submission", "mot17"],
+            ["track", "a.ts", address, "--out", tmp_path],
+            ["eval", address, tmp_path],
+            ["train", address, "--out", tmp_path],
+        ]:
+            with pytest.raises(SystemExit) as error:
+                run(*arguments)
+            said.append(str(error.value))
+    written = [path for path in tmp_path.glob("out/**/*") if path.is_file()]
+    assert hota(read_mot(next(tmp_path.glob("out/door*.txt")))) > 45
+    assert "hush" not in str([said, capsys.readouterr(), caplog.text, written, [path.read_bytes() for path in written]])
+
+
+@pytest.mark.parametrize("folder", [False, True])
+def test_results_keep_their_frame_numbers_after_damage(folder, track, tmp_path):
+    (tmp_path / "in").mkdir()
+    video = damage(encode(tmp_path / "in/a.mov", IMAGES, "mjpeg"), 9)
+    tracks = track(video.parent if folder else video)
+    assert set(range(1, 31)) - set(tracks["frame"]) == {10} and hota(tracks) > 55
+
+
+@pytest.mark.parametrize("bits", [10, 12])
+def test_deep_frames_give_the_tracks_of_8_bits(bits, track, toy_weights, tmp_path):
+    greys = [np.asarray(Image.fromarray(image).convert("L")) for image in IMAGES[:6]]
+    greys[3] = greys[3] // 8  # a frame that, by itself, would seem to have fewer bits
+    deep, results, online = [grey.astype(np.uint16) << (bits - 8) for grey in greys], [], []
+    for frames in greys, deep:
+        (folder := tmp_path / str(frames[0].dtype) / "frames").mkdir(parents=True)
+        for number, frame in enumerate(frames, 1):
+            Image.fromarray(frame).save(folder / f"{number}.png")
+        results.append(track(folder, "--set", "detect=0.1"))
+        tracker = Tracker.from_pretrained(toy_weights, detect=0.1)
+        online.append([tracker.update(frame).boxes.tolist() for frame in frames])
+    assert len(results[0]) and results[0].equals(results[1]) and online[0] == online[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "beep"), [([], 2), (["--half", "val"], 0.4), (["--stride", 3, "--fill"], 2), (["--fps", 5], None)]
+)
+def test_the_painted_film_keeps_the_sound(options, beep, track, tmp_path):
+    track(with_a_beep(tmp_path / "a.mp4", "aac", 16_000), "--video", *options)
+    with av.open(str(film := tmp_path / "out/a.mp4")) as container:
+        assert beep_of(film) == (beep, beep + 0.5) if beep else not container.streams.audio
+
+
+def test_the_painted_films_of_a_folder_keep_their_shape(track, tmp_path):
+    (tmp_path / "in").mkdir()
+    encode(tmp_path / "in/a.mp4", IMAGES[:2], aspect=2)
+    track(tmp_path / "in", "--video")
+    assert Video(tmp_path / "out/a.mp4").pixel_aspect == 2
+
+
+def test_filling_crosses_the_stride_in_text_film_and_table(track, toy_weights, scene_folder, tmp_path):
+    source = scene_folder / "scene 0"
+    online, filled = track(source, "--stride", 2), track(source, "--stride", 2, "--fill", "--video")
+    assert set(filled["frame"]) == set(range(1, 30)) and hota(filled) > hota(online) + 15
+    assert len(filled.merge(online)) == len(online)  # no row was changed
+    one = filled[filled["id"] == 1].set_index("frame")[BOX]
+    np.testing.assert_allclose(one.loc[2], (one.loc[1] + one.loc[3]) / 2, atol=0.011)
+
+    result = track_video(source, Tracker.from_pretrained(toy_weights), stride=2, fill=True)
+    np.testing.assert_allclose(result.table[["frame", "id", "left"]], filled[["frame", "id", "left"]], atol=0.01)
+    np.testing.assert_allclose(result.table["time"], (result.table["frame"] - 1) / 10)
+    frames, film = list(result.frames()), list(Video(tmp_path / "out/scene 0.mp4"))
+    assert len(frames) == len(film) == 30 and (frames[1].image == id_colour(1)).all(axis=2).any()
+    differences = [np.abs(film[1].image.astype(int) - other).mean() for other in (frames[1].image, IMAGES[1])]
+    assert differences[0] < differences[1]
+
+
+def test_filling_crosses_an_occlusion(track, tmp_path):
+    empty = generate_scene(500, people=0).read_frame(1)
+    video = encode(tmp_path / "a.mov", [IMAGES[0]] * 3 + [empty] * 2 + [IMAGES[0]] * 2, "mjpeg")
+    assert set(track(video, "--set", "revive=0.3")["frame"]) == {1, 2, 3, 6, 7}
+    assert set(track(video, "--set", "revive=0.3", "--fill")["frame"]) == set(range(1, 8))
+    assert track(video, "--set", "detect=1", "--fill", "--video").empty
+
+
+def test_update_takes_the_items_of_a_video(toy_weights, tmp_path):
+    video, trackers = (
+        Video(encode(tmp_path / "a.mp4", IMAGES[:4])),
+        [Tracker.from_pretrained(toy_weights) for _ in "ab"],
+    )
+    for item in video:
+        np.testing.assert_array_equal(trackers[0].update(item).boxes, trackers[1].update(*item).boxes)
+    with pytest.raises(InputError, match="cannot follow 0.3"):  # so the items' times were used
+        trackers[0].update(IMAGES[0], 0.1)
+    with pytest.raises(InputError, match="not this tuple"):
+        trackers[0].update((IMAGES[0], 1.0))
+
+
+@pytest.mark.parametrize("shipped", [False, True])
+def test_a_copied_tracker_goes_on_as_the_original(shipped, toy_weights):
+    images = [frame.image for frame in islice(Video(DEMO_CLIP), 2)] if shipped else IMAGES
+    tracker = Tracker.from_pretrained(None if shipped else toy_weights)
+    tracker.update(images[0])
+    copies = [copy.deepcopy(tracker), pickle.loads(pickle.dumps(tracker))]
+    expected = tracker.update(images[1])
+    for each in copies:
+        tracks = each.update(images[1])
+        assert len(tracks) and (tracks.ids == expected.ids).all() and (tracks.boxes == expected.boxes).all()
+
+
 def test_a_webcam(track, tmp_path, monkeypatch):
     monkeypatch.setattr("sys.platform", "linux")
     assert _locate("webcam:2") == ("/dev/video2", "v4l2")
     stand_in = encode(tmp_path / "camera.mkv", IMAGES)
     monkeypatch.setattr("mqsmot.data.video._locate", lambda _: (str(stand_in), None))
     assert hota(track("webcam:2")) > 50 and (tmp_path / "out/webcam-2.txt").exists()
+    with pytest.raises(SystemExit, match="filling needs the end"):
+        track("webcam:2", "--fill")
 
 
 def test_a_cut_video_keeps_its_frames_and_the_earlier_result(track, tmp_path):

@@ -14,7 +14,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import av
 import numpy as np
@@ -23,7 +22,7 @@ from PIL import Image
 
 from .images import Frame, read_image
 from .video import TruncatedVideo, Video
-from ..files import InputError, cache_folder
+from ..files import InputError, cache_folder, workspace
 
 # %% ../../nbs/data/12_frames.ipynb #8e90fb6e
 FrameReader = Callable[[int], NDArray[np.uint8]]
@@ -60,12 +59,12 @@ class VideoFile:
         key = hashlib.sha256(repr((self.path, status.st_size, status.st_mtime_ns)).encode()).hexdigest()[:16]
         folder = cache_folder("frames") / key
         if not folder.exists():
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with TemporaryDirectory(dir=folder.parent) as scratch:
+            with workspace(folder.parent) as place:
+                (scratch := place / "frames").mkdir()
                 for index, frame in self.numbered():
-                    Image.fromarray(frame.image).save(Path(scratch) / f"{index}.jpg", quality=95, subsampling=0)
+                    Image.fromarray(frame.image).save(scratch / f"{index}.jpg", quality=95, subsampling=0)
                 with suppress(OSError):  # another process was quicker
-                    Path(scratch).rename(folder)
+                    scratch.rename(folder)
         return folder / f"{number}.jpg"
 
     def __call__(self, number: int) -> NDArray[np.uint8]:

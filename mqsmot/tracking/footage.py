@@ -11,16 +11,18 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import groupby
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
 
+from ..data.frames import VideoFile
 from ..data.images import Frame
 from ..data.sequences import MotSequence, find_sequences
 from ..data.video import Video, is_live, without_secrets
 from ..files import InputError, refuse_foreign
+from .video_writer import VideoWriter
 
-# %% ../../nbs/tracking/06_footage.ipynb #b9c768ce
+# %% ../../nbs/tracking/06_footage.ipynb #a7d5e481
 @dataclass(frozen=True)
 class Footage:
     "Frames to track, and the name that their results get."
@@ -33,20 +35,48 @@ class Footage:
     origin: Path | None = None  # on disk
     numbering: Callable[[], Iterator[tuple[int, Frame]]] | None = None  # the frames under numbers of their own
     own_clock: bool = True
+    video: Callable[[], Video] | None = None  # that the frames come from
+    in_step: bool = True  # whether the frames' times are those of the video's sound
+    live: bool = False
 
     @classmethod
     def of(cls, sequence: MotSequence) -> "Footage":
-        length, origin = len(sequence.numbers), Path(sequence.origin)
-        return cls(sequence.name, sequence.frames(), length, sequence.fps, origin=origin, numbering=sequence.numbered)
+        length, origin, (reader, skipped) = len(sequence.numbers), Path(sequence.origin), sequence.reader
+        footage = cls(
+            sequence.name, sequence.frames(), length, sequence.fps, origin=origin, numbering=sequence.numbered
+        )
+        if isinstance(reader, VideoFile):
+            return replace(footage, video=partial(Video, reader.path), in_step=reader.own_clock or not skipped)
+        return footage
 
-    def numbered(self) -> Iterator[tuple[int, Frame]]:
-        "The frames to track, each with its number: the first that there is of every `stride` numbers."
-        frames = self.numbering() if self.numbering else enumerate(self.frames, 1)
-        first = 0
-        for _, block in groupby(frames, lambda pair: (pair[0] - 1) // self.stride):
-            number, frame = next(block)
+    @classmethod
+    def of_video(cls, name: str, video: Video) -> "Footage":
+        live = is_live(video.path)
+        origin = None if live else Path(video.path)
+        return cls(name, video, video.length, video.fps, 1, origin, video.numbered, video=lambda: video, live=live)
+
+    def numbered(self, times: dict[int, float] | None = None) -> Iterator[tuple[int, Frame]]:
+        """The frames to track, each with its number: the first that there is of every `stride` numbers.
+
+        The time of every frame, tracked or not, is noted in `times`.
+        """
+        first, block = 0, -1
+        for number, frame in self.numbering() if self.numbering else enumerate(self.frames, 1):
             first = first or number
-            yield number, frame if self.own_clock else Frame(frame.image, (number - first) / self.fps)
+            if not self.own_clock:
+                frame = Frame(frame.image, (number - first) / self.fps)
+            if times is not None:
+                times[number] = frame.timestamp
+            if block != (block := (number - 1) // self.stride):
+                yield number, frame
+
+    def film(self, path: Path) -> VideoWriter:
+        "A writer for these frames, which keeps their video's shape, and its sound unless the pace was changed."
+        video = self.video() if self.video else None
+        sound = (
+            video is not None and self.own_clock and self.in_step and math.isclose(video.fps, self.fps, rel_tol=2e-3)
+        )
+        return VideoWriter(path, self.fps / self.stride, video, sound)
 
     def paced(self, stride: int = 1, fps: float | None = None) -> "Footage":
         "The same with a `stride`, and with `fps` in place of its own clock."
@@ -58,11 +88,8 @@ class Footage:
 
 # %% ../../nbs/tracking/06_footage.ipynb #fd23aa96
 def _stream_name(source: str) -> str:
-    last = (
-        source
-        if source.startswith("webcam:")
-        else Path(unquote("".join(without_secrets(source).split("/", 3)[3:]))).stem
-    )
+    path = "".join(without_secrets(source).split("/", 3)[3:])
+    last = source if source.startswith("webcam:") else Path(unquote(path)).stem
     return re.sub(r"[^\w-]+", "-", last).strip("-") or "stream"
 
 
@@ -71,12 +98,11 @@ def find_footage(source: str | Path, half: str | None = None) -> list[Footage]:
     if is_live(source):
         if half:
             raise InputError("a stream has no halves")
-        stream = Video(source)
-        return [Footage(_stream_name(str(source)), stream, stream.length, stream.fps, numbering=stream.numbered)]
+        return [Footage.of_video(_stream_name(str(source)), Video(source))]
     path = Path(source)
     video = None if path.is_dir() else Video(path)
     if video and not half:
-        return [Footage(path.stem, video, video.length, video.fps, origin=path, numbering=video.numbered)]
+        return [Footage.of_video(path.stem, video)]
     return [Footage.of(sequence.half(half) if half else sequence) for sequence in find_sequences(path)]
 
 # %% ../../nbs/tracking/06_footage.ipynb #2178d2d9

@@ -9,6 +9,7 @@ __all__ = ['play', 'TrackedVideo', 'track_video']
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,19 +21,21 @@ from PIL import Image
 
 from ..data.images import Frame
 from ..data.sequences import MotSequence
-from ..data.video import is_live
+from ..data.video import Video, is_live
 from ..files import InputError
-from .drawing import Painter
+from .filling import fill_gaps
 from .footage import Footage, find_footage
-from .to_files import follow_footage
+from .to_files import follow_footage, painted
 from .tracker import Tracker
 from .video_writer import VideoWriter
 
 # %% ../../nbs/tracking/08_in_notebooks.ipynb #4f612b38
-def play(frames: Iterable[Frame], fps: float, seconds: float = 30, longest_side: int = 640) -> HTML:
-    "A player with the first `seconds` of `frames`."
+def play(
+    frames: Iterable[Frame], fps: float, seconds: float = 30, longest_side: int = 640, like: Video | None = None
+) -> HTML:
+    "A silent player with the first `seconds` of `frames`, whose pixels are shaped `like` those of a video."
     with TemporaryDirectory() as folder:
-        with VideoWriter(path := Path(folder) / "film.mp4", fps) as writer:
+        with VideoWriter(path := Path(folder) / "film.mp4", fps, like, sound=False) as writer:
             for image, timestamp in takewhile(lambda frame: frame.timestamp < seconds, frames):
                 picture = Image.fromarray(image)
                 picture.thumbnail((longest_side, longest_side))
@@ -50,26 +53,33 @@ class TrackedVideo:
 
     def frames(self) -> Iterator[Frame]:
         "The frames with boxes, ids and trails."
-        painter, rows = Painter(), self.table.groupby("frame").indices
-        for number, (image, timestamp) in self.footage().numbered():
-            now = self.table.iloc[rows.get(number, [])]
-            yield Frame(painter.draw(image, now["id"], now[["left", "top", "right", "bottom"]]), timestamp)
+        return painted(self.footage(), self.table)
 
     def play(self, seconds: float = 30, longest_side: int = 640) -> HTML:
         "A player with the first `seconds`. `mqsmot track --video` writes all of it, at full size."
         footage = self.footage()
-        return play(self.frames(), footage.fps / footage.stride, seconds, longest_side)
+        return play(
+            self.frames(),
+            footage.fps / footage.stride,
+            seconds,
+            longest_side,
+            footage.video() if footage.video else None,
+        )
 
     def _repr_html_(self) -> str:
         return str(self.play().data)
 
 
 def track_video(
-    source: str | Path | MotSequence, tracker: Tracker | None = None, stride: int = 1, fps: float | None = None
+    source: str | Path | MotSequence,
+    tracker: Tracker | None = None,
+    stride: int = 1,
+    fps: float | None = None,
+    fill: bool = False,
 ) -> TrackedVideo:
-    "Track a video file or a folder of frames, by default with the shipped tracker."
+    "Track a video file or a folder of frames, by default with the shipped tracker. `fill` interpolates across gaps."
 
-    def footage() -> Footage:
+    def footage(stride: int) -> Footage:
         found = [Footage.of(source)] if isinstance(source, MotSequence) else find_footage(source)
         if len(found) > 1:
             raise InputError(f"{source} holds {len(found)} sequences; name one")
@@ -77,9 +87,10 @@ def track_video(
 
     if isinstance(source, str) and is_live(source):
         raise InputError("a stream may never end; use `mqsmot track`, or `Tracker.update` on each frame")
-    first, tables = footage(), []
-    for number, frame, tracks in follow_footage(tracker or Tracker.from_pretrained(), first):
+    first, tables, times = footage(stride), [], dict[int, float]()
+    for number, frame, tracks in follow_footage(tracker or Tracker.from_pretrained(), first, times):
         tables.append(tracks.to_pandas().assign(frame=number, time=frame.timestamp))
     table = pd.concat(tables, ignore_index=True)
     table = table.astype(dict.fromkeys(table.select_dtypes("float32"), float))
-    return TrackedVideo(table[["frame", "time", *table.columns[:-2]]], footage)
+    table = table[["frame", "time", *table.columns[:-2]]]
+    return TrackedVideo(fill_gaps(table, times) if fill else table, partial(footage, 1 if fill else stride))

@@ -18,7 +18,7 @@ from PIL.Image import Image
 from torch import Tensor
 
 from ..backends.precision import best_device, fast_precision
-from ..data.images import to_rgb
+from ..data.images import Frame, bit_depth, rgb_channels, to_rgb
 from ..files import InputError
 from ..model.checkpoints import SHIPPED_WEIGHTS, load_network
 from ..model.network import Network
@@ -69,17 +69,22 @@ class Tracks:
     def _repr_html_(self) -> str:
         return str(self.to_pandas().to_html(index=False, float_format="{:.2f}".format))
 
-# %% ../../nbs/tracking/03_tracker.ipynb #bee9634d
+# %% ../../nbs/tracking/03_tracker.ipynb #c150916c
 Picture = NDArray[Any] | Tensor | Image
 
 
-def as_tensor(frame: Picture) -> Tensor:
-    "Any picture as RGB bytes [1, 3, height, width]."
+def _as_array(frame: Picture) -> NDArray[Any]:
     if isinstance(frame, Tensor):
         channels_first = frame.ndim == 3 and len(frame) in (1, 3, 4)
         frame = frame.permute(1, 2, 0) if channels_first else frame
         frame = (frame.float() if frame.is_floating_point() else frame).numpy(force=True)
-    return torch.from_numpy(np.require(to_rgb(frame), requirements=["C", "W"]))[None].permute(0, 3, 1, 2)
+    return rgb_channels(frame)
+
+
+def as_tensor(frame: Picture, bits: int = 8) -> Tensor:
+    "Any picture as RGB bytes [1, 3, height, width]. A 16-bit one is taken to use at least `bits` of them."
+    pixels = np.require(to_rgb(_as_array(frame), bits), requirements=["C", "W"])
+    return torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
 
 # %% ../../nbs/tracking/03_tracker.ipynb #5e73e6e1
 MAX_TRACKS = 3000  # self-attention grows with their square
@@ -99,7 +104,7 @@ class Tracker:
     ) -> "Tracker":
         "The shipped tracker, or the one saved at `path`. `settings` change its `TrackingConfig`, e.g. `detect=0.6`."
         changes = {f"tracking.{name}": value for name, value in settings.items()}
-        return cls(load_network(Path(path or SHIPPED_WEIGHTS), changes).to(device or best_device()))
+        return cls(load_network(Path(path or SHIPPED_WEIGHTS), changes).to(best_device(device)))
 
     def reset(self) -> None:
         "Forget all tracks."
@@ -108,10 +113,15 @@ class Tracker:
         self._rng = torch.Generator().manual_seed(0)
         self._before: Features | None = None
         self._timestamp: float | None = None
+        self._bits = 8  # of the brightest 16-bit frame so far, so that a dark one stays dark
 
-    def update(self, frame: Picture, timestamp: float | None = None) -> Tracks:
+    def update(self, frame: Picture | Frame, timestamp: float | None = None) -> Tracks:
         "Track the next RGB `frame`. Without a `timestamp` in seconds, frames are taken to come at `frame_rate`."
-        image = as_tensor(frame)
+        if isinstance(frame, Frame):  # an item of a `Video`
+            frame, timestamp = frame.image, frame.timestamp if timestamp is None else timestamp
+        pixels = _as_array(frame)
+        self._bits = max(self._bits, bit_depth(pixels))
+        image = as_tensor(pixels, self._bits)
         return self.step(self.encode(image), (image.shape[2], image.shape[3]), timestamp)
 
     @torch.inference_mode()

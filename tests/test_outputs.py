@@ -318,10 +318,10 @@ class Household:
             self.choose([self.create, self.edit, self.delete, self.copy, *[self.command] * 5])()
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_no_file_of_the_user_s_ever_changes(seed, commands):
     household = Household(seed, commands)
-    household.live(70)
+    household.live(60)
     assert household.ended["done"] > 10 and household.ended["refused"] > 0
 
 

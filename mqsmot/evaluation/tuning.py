@@ -23,7 +23,7 @@ from .metrics import COMBINED
 from .validation import evaluate
 from ..files import InputError, atomic, claim
 from ..fingerprints import digest, module_digests
-from ..model.checkpoints import SHIPPED_WEIGHTS, WEIGHTS_NAME, is_checkpoint, read_tensors, write_tensors
+from ..model.checkpoints import SHIPPED_WEIGHTS, WEIGHTS_NAME, read_tensors, write_tensors
 from ..tracking.feature_cache import FeatureCache, encoder_digest
 from ..tracking.tracker import Tracker, Tracks
 
@@ -147,11 +147,6 @@ def _places(weights: Path | None, out: Path | None) -> tuple[Path, Path]:
     return source, target
 
 
-def _is_tuned_copy(path: Path) -> bool:
-    "Whether `tune` may have written this file in 0.2.0, which left no marks."
-    return is_checkpoint(path) and "tuning" in read_tensors(path)[1]
-
-
 def _check(sequences: list[MotSequence], trials: int) -> None:
     check_names(sequences)
     if trials < 1:
@@ -181,7 +176,7 @@ def tune(
     "Tune `weights`, or the shipped ones, on `sequences`: in place, or into `out`. Settings stay unless beaten."
     source, target = _places(weights, out)
     _check(sequences, trials)
-    with claim(target, unmarked=_is_tuned_copy, in_place=target == source):
+    with claim(target, in_place=target == source):
         tracker, cache = Tracker.from_pretrained(source), cache or FeatureCache()
         contents = _contents(source)
 

@@ -68,16 +68,22 @@ class Record:
         return figure
 
 # %% ../../nbs/training/09_run_folder.ipynb #14cecbb1
+def _is_of_a_run(path: Path) -> bool:
+    "Whether a file without a mark is what training writes under that name, as in a run folder of 0.2.0."
+    signs = {".png": b"Matplotlib", ".json": b'"settings"'}
+    return signs[path.suffix] in path.read_bytes()[:200] if path.suffix in signs else is_checkpoint(path)
+
+
 def claim_run(folder: Path, snapshots: int) -> AbstractContextManager[None]:
     "Be the only writer of a run's files. Under `torchrun`, only the first process writes."
     if folder.is_file():
         raise InputError(f"{folder} is a file; training needs a folder")
     names = [STATE_NAME, WEIGHTS_NAME, "curves.png", "run.json"]
     names += [f"snapshot-{number}.safetensors" for number in range(1, snapshots + 1)]
-    begun = (folder / STATE_NAME).is_file() and is_checkpoint(folder / STATE_NAME)  # perhaps by 0.2.0, with no marks
+    begun = (folder / STATE_NAME).is_file()
     if os.environ.get("RANK", "0") != "0":
         return claim()
-    return claim(*(folder / name for name in names), unmarked=lambda _: begun)
+    return claim(*(folder / name for name in names), unmarked=lambda path: begun and _is_of_a_run(path))
 
 
 def open_run(folder: Path, record: Record) -> tuple[Record, dict[str, Tensor] | None]:

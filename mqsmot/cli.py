@@ -25,6 +25,7 @@ from .files import InputError, claim
 
 # %% ../nbs/06_cli.ipynb #dcbf3762
 def _track(args: Namespace) -> None:
+    from mqsmot.data.sequences import find_sequences
     from mqsmot.tracking.footage import find_footage, protect_inputs
 
     if args.submission and (args.half or args.stride != 1):
@@ -33,17 +34,17 @@ def _track(args: Namespace) -> None:
     archive = [args.out / f"{args.submission}.zip"] if args.submission else []
     with claim(*protect_inputs(found, args.out, args.video), *archive):  # bad input fails before PyTorch loads
         from mqsmot.config import parse_settings
-        from mqsmot.tracking.to_files import track_footage, write_submission
+        from mqsmot.tracking.to_files import server_names, track_footage, write_submission
         from mqsmot.tracking.tracker import Tracker
 
+        if args.submission:
+            server_names(args.submission, sequences := find_sequences(args.source, labels_only=True))
         settings = {name.removeprefix("tracking."): value for name, value in parse_settings(args.set).items()}
         tracker = Tracker.from_pretrained(args.weights, **settings)
         for footage in found:
-            print(track_footage(tracker, footage, args.out, args.video))
+            print(track_footage(tracker, footage, args.out, args.video, args.fill))
         if args.submission:
-            from mqsmot.data.sequences import find_sequences
-
-            print(write_submission(args.submission, args.out, find_sequences(args.source, labels_only=True), *archive))
+            print(write_submission(args.submission, args.out, sequences, *archive))
 
 
 def _eval(args: Namespace) -> None:
@@ -151,6 +152,7 @@ def build_parser() -> ArgumentParser:
     option("--weights", **weights)
     option("--half", choices=halves, help="only this half of each sequence, renumbered from 1")
     option("--stride", type=int, default=1, metavar="N", help="track every Nth frame; they keep their numbers")
+    option("--fill", action="store_true", help="afterwards, interpolate across each track's gaps and the stride")
     option("--fps", type=float, help="the frame rate, where the source has none (a folder: 30) or a wrong one")
     option("--set", help="change tracking settings, e.g. detect=0.6", **settings)
     option(

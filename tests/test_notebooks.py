@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,19 +14,35 @@ import pytest
 
 from mqsmot.lab.catalogue import catalogue
 
-GUIDES = sorted(Path(__file__).parents[1].glob("nbs/guides/*.ipynb"))
+ROOT = Path(__file__).parents[1]
+GUIDES = sorted(path for path in ROOT.glob("nbs/guides/*.ipynb") if "assignments" not in path.name)
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    "The package as a wheel installs it, with no clone around it."
+    folder = tmp_path_factory.mktemp("installed")
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, ROOT], check=True)
+    shutil.unpack_archive(*folder.glob("*.whl"), folder / "site", "zip")
+    return folder / "site"
+
+
 @pytest.mark.parametrize("guide", GUIDES, ids=lambda path: path.stem)
-def test_a_guide_and_its_solutions(guide, tmp_path, monkeypatch):
+def test_a_guide_and_its_solutions(guide, installed, tmp_path, monkeypatch):
     monkeypatch.delenv("MQSMOT_DATA", raising=False)
+    monkeypatch.setenv("PYTHONPATH", str(installed))
     notebook = nbformat.read(guide, 4)
     solutions = re.findall(r"```python\n(.*?)```", notebook.cells[-1].source, re.DOTALL)
     assert len(solutions) >= 2
-    notebook.cells += map(nbformat.v4.new_code_cell, solutions)
+    notebook.cells += map(nbformat.v4.new_code_cell, [*solutions, "import mqsmot; print(mqsmot.__file__)"])
     nbformat.write(notebook, tmp_path / guide.name)
-    papermill.execute_notebook(tmp_path / guide.name, None, kernel_name="python3", cwd=tmp_path, progress_bar=False)
+    done = papermill.execute_notebook(
+        tmp_path / guide.name, None, kernel_name="python3", cwd=tmp_path, progress_bar=False
+    )
+    printed = "".join(output.get("text", "") for cell in done.cells for output in cell.get("outputs", []))
+    assert str(installed / "mqsmot" / "__init__.py") in printed
+    assert re.findall(r".*(?:Deprecation|Future)Warning.*", printed) == []
 
 
 def test_every_experiment_with_a_minimal_budget(tmp_path):

@@ -22,6 +22,7 @@ def with_shadows(on_forecasts: Queries, last_boxes: Tensor) -> Queries:
 # %% ../../nbs/model/09_shadows.ipynb #f6f16d8c
 def track_answers(predictions: Predictions) -> Tensor:
     "For each track, the row of the prediction that answers for it."
+    # The rows of each kind, in the order of the tracks.
     tracks, shadows = ((predictions.kind == kind).nonzero()[:, 0] for kind in (Kind.TRACK, Kind.SHADOW))
     rivals, scores = tracks.index_put((predictions.owner[shadows],), shadows), predictions.scores
-    return rivals.where(scores[rivals] > scores[tracks], tracks)
+    return rivals.where(scores[rivals] > scores[tracks], tracks)  # [tracks]

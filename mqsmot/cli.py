@@ -15,13 +15,12 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
-from importlib.util import find_spec
 from io import StringIO
 from pathlib import Path
 from threading import current_thread, main_thread
 from typing import Any
 
-from .files import InputError, claim
+from .files import InputError, claim, need
 
 # %% ../nbs/06_cli.ipynb #dcbf3762
 def _track(args: Namespace) -> None:
@@ -90,6 +89,7 @@ def _tune(args: Namespace) -> None:
 def _reproduce(args: Namespace) -> None:
     from mqsmot.config import parse_settings
     from mqsmot.lab.reproduce import reproduce
+    from mqsmot.measurements.costs import estimate
 
     options = {name: getattr(args, name) for name in ("frames", "seeds", "warm_up", "rows", "workers")}
     options["changes"] = parse_settings(args.set)
@@ -98,23 +98,18 @@ def _reproduce(args: Namespace) -> None:
             name: int(text) if str(text).isdecimal() else text for name, text in parse_settings(args.slurm).items()
         }
     if not args.names:
-        from mqsmot.lab.catalogue import catalogue
+        from mqsmot.lab.tables import catalogue
 
         print(*(f"{name:22}{entry.title}" for name, entry in catalogue().items()), sep="\n")
         return
-    for path in reproduce(args.names, args.scale, args.data, args.out, args.force, args.dry_run, **options):
+    for path in reproduce(args.names, args.scale, args.data, args.out, args.force, args.dry_run, estimate, **options):
         if path.parent.name == "tables" and "all" not in args.names:
             print(path.read_text(encoding="utf-8"))
         print(path)
 
 
-def _need(extra: str, *modules: str) -> None:
-    if not all(map(find_spec, modules)):
-        raise InputError(f'this command needs more packages: in the checkout, run pip install ".[{extra}]"')
-
-
 def _export(args: Namespace) -> None:
-    _need("onnx", "onnxscript", "onnxruntime")
+    need("onnx", "onnxscript", "onnxruntime")
     from mqsmot.tracking.export import export
     from mqsmot.tracking.tracker import Tracker
 
@@ -122,7 +117,7 @@ def _export(args: Namespace) -> None:
 
 
 def _bench(args: Namespace) -> None:
-    _need("peers", "transformers", "trackers")
+    need("peers", "transformers", "trackers")
     from mqsmot.measurements.bench import bench
 
     table = bench(args.only, args.video, args.rounds)
@@ -201,7 +196,7 @@ def build_parser() -> ArgumentParser:
     option("--out", type=Path, metavar="DIR", help="default: results/ for laptop as it is, else runs/<scale>/")
     option("--force", action="store_true", help="train and measure again, even what is up to date")
     option("--row", dest="rows", action="append", default=[], metavar="NAME", help="limit --force to this row")
-    option("--dry-run", action="store_true", help="only check the inputs and list the runs that are needed")
+    option("--dry-run", action="store_true", help="only check the inputs, and list the needed runs with their times")
     option("--set", help="change settings of every run, e.g. training.steps=1000", **settings)
     option("--seeds", type=int, default=3, metavar="N", help="in the main comparisons (default: 3)")
     option("--frames", type=int, default=0, metavar="N", help="score only the first N frames of each sequence")

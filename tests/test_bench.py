@@ -9,9 +9,9 @@ from mqsmot.cli import main
 from mqsmot.data.demo import DEMO_CLIP
 from mqsmot.data.video import Video
 from mqsmot.evaluation.peers import DetrWithOcSort
+from mqsmot.measurements.bench import compare_tuning, demo_in_1080p
 from mqsmot.measurements.thesis_speed import TIMED, compare_frame, compare_step
 from mqsmot.measurements.timing import at_size
-from mqsmot.measurements.tracker_speed import compare_tuning, demo_in_1080p
 
 pytestmark = pytest.mark.slow
 SMALL = at_size(TIMED.set({"model.encoder_layers": 1, "model.decoder_layers": 1, "model.queries": 30}), 160)

@@ -12,7 +12,8 @@ import pandas as pd
 import papermill
 import pytest
 
-from mqsmot.lab.catalogue import catalogue
+from mqsmot.lab.tables import catalogue
+from mqsmot.lab.verdicts import page_of
 
 ROOT = Path(__file__).parents[1]
 GUIDES = sorted(path for path in ROOT.glob("nbs/guides/*.ipynb") if "assignments" not in path.name)
@@ -49,9 +50,10 @@ def test_every_experiment_with_a_minimal_budget(tmp_path):
     budget = ["--set", "training.steps=3", "--warm-up", "3", "--seeds", "1", "--frames", "3"]
     command = [sys.executable, "-m", "mqsmot", "reproduce", "all", "--scale", "toy", "--out", tmp_path, *budget]
     subprocess.run(command, check=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
-    for name, entry in catalogue().items():
-        files = ("figures/{}.png", "figures/{}.pdf") if entry.is_figure else ("tables/{}.md", "tables/{}.tex")
-        assert all((tmp_path / file.format(name)).stat().st_size > 200 for file in files)
+    for name in catalogue():
+        page = page_of(name, tmp_path)
+        suffixes = (".png", ".pdf") if page.parent.name == "figures" else (".md", ".tex")
+        assert all(page.with_suffix(suffix).stat().st_size > 200 for suffix in suffixes)
     for path in tmp_path.glob("tables/*.csv"):
         table = pd.read_csv(path)
         assert {"data", "seeds"} <= set(table) and set(table["scale"]) == {"toy"}

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 from zipfile import ZipFile
 
@@ -16,16 +17,15 @@ from test_cli import run
 
 from mqsmot.data.scenes import generate_scene, write_sequence
 from mqsmot.files import InputError
-from mqsmot.fingerprints import PACKAGE
-from mqsmot.lab.catalogue import EXPERIMENTS, catalogue
-from mqsmot.lab.claims import judge
+from mqsmot.lab.datasets import load, missing_sequences
 from mqsmot.lab.laboratory import Lab
-from mqsmot.lab.published import read_asset
 from mqsmot.lab.records import COMMITTED, Archive, read_record
 from mqsmot.lab.runs import Run
 from mqsmot.lab.scales import Scale
+from mqsmot.lab.tables import EXPERIMENTS, catalogue, read_asset
 from mqsmot.lab.tasks import Task
-from mqsmot.measurements.test_split import submit
+from mqsmot.lab.verdicts import judge
+from mqsmot.measurements.data_sets import submit
 from mqsmot.presets import TOY
 
 BRIEF = {"changes": {"training.steps": 4, "tracking.detect": 0.02}, "warm_up": 4, "frames": 3, "seeds": 1, "workers": 1}
@@ -48,13 +48,13 @@ def in_this_process(monkeypatch):
             replace(task, threads=0)()
         return {}
 
-    monkeypatch.setattr("mqsmot.lab.grid.run_locally", run_locally)
+    monkeypatch.setattr("mqsmot.lab.laboratory.run_locally", run_locally)
 
 
 @pytest.fixture
 def lab(tmp_path, in_this_process):
     lab = Lab("toy", out=tmp_path / "out", **BRIEF)
-    lab.ablation("table-5.10", "Entries")
+    lab.ablation("table-5.10")
     return lab
 
 
@@ -64,19 +64,19 @@ def test_every_numbered_table_and_figure_is_accounted_for():
     numbered = {"paper-table-1", *(f"paper-figure-{number}" for number in range(1, 7))}
     for kind, counts in ("table", tables), ("figure", figures):
         numbered |= {f"{kind}-{part}.{number}" for part, count in counts.items() for number in range(1, count + 1)}
-    made, omitted = {name for name in catalogue() if re.search(r"\d", name)}, set(read_asset("claims")["omitted"])
+    made, omitted = {name for name in catalogue() if re.search(r"\d", name)}, set(read_asset("catalogue")["omitted"])
     assert made | omitted == numbered and not made & omitted and set(read_asset("published")) <= made
 
 
 def test_shared_runs_are_trained_once(lab):
     before = records(lab.out)
-    lab.ablation("table-5.12", "Masking")
+    lab.ablation("table-5.12")
     assert len(before) == 4 and changed(lab.out, before) == {lab.run_of("table-5.12", "Masking").name}
 
 
 def test_forcing_a_row_repeats_it_and_nothing_else(lab):
     before, table = records(lab.out), (lab.out / "tables/table-5.10.csv").read_bytes()
-    Lab("toy", out=lab.out, force=True, rows=["Shadow queries"], **BRIEF).ablation("table-5.10", "Entries")
+    Lab("toy", out=lab.out, force=True, rows=["Shadow queries"], **BRIEF).ablation("table-5.10")
     name = lab.run_of("table-5.10", "Shadow queries").name
     old, new = (each[name]["evaluations"]["default"]["scores"] for each in (before, records(lab.out)))
     assert changed(lab.out, before) == {name} and old == new and new["COMBINED"]["Dets"] > 0
@@ -86,7 +86,7 @@ def test_forcing_a_row_repeats_it_and_nothing_else(lab):
 def test_a_row_reloads_without_its_work_folder(lab):
     shutil.rmtree(lab.out / "work")
     finished = lab.reload("table-5.10", "Baseline")
-    scores = lab.grid.archive.read(finished.run)["evaluations"]["default"]["scores"]["COMBINED"]
+    scores = lab.archive.read(finished.run)["evaluations"]["default"]["scores"]["COMBINED"]
     assert finished.score(finished.tracker())["HOTA"] == pytest.approx(scores["HOTA"], abs=1e-3)
     assert finished._repr_jpeg_().startswith(b"\xff\xd8")
 
@@ -95,50 +95,86 @@ def test_an_interrupted_grid_goes_on(lab):
     path = lab.out / f"records/{lab.run_of('table-5.10', 'Baseline').name}.json"
     before = records(lab.out)
     path.write_text(json.dumps({**before[path.stem], "evaluations": {}}))  # as after training, before scoring
-    (task,) = lab.grid.tasks(lab.scale.trials("table-5.10"))
-    lab.grid.run([task])
+    (task,) = lab.plan(lab.scale.trials("table-5.10"))
+    lab.run([task])
     assert not changed(lab.out, before) and records(lab.out)[path.stem]["evaluations"].keys() == {"default"}
 
 
-@pytest.fixture
-def edit(tmp_path, monkeypatch):
-    "Edits a copy of the package, which the fingerprints are then taken from."
-    copy = shutil.copytree(PACKAGE, tmp_path / "mqsmot", ignore=shutil.ignore_patterns("assets", "__pycache__"))
-    monkeypatch.setattr("mqsmot.fingerprints.PACKAGE", copy)
-
-    def edit(module, old, new):
-        text = (copy / module).read_text(encoding="utf-8")
-        assert old in text
-        (copy / module).write_text(text.replace(old, new), encoding="utf-8")
-
-    yield edit
-    monkeypatch.undo()
-    Lab("toy", out=tmp_path).grid.tasks()  # forgets the copy's digests
+def test_a_tuned_row_reloads_with_its_thresholds(tmp_path, in_this_process):
+    lab = Lab("toy", out=tmp_path, **BRIEF)
+    finished = lab.reload("table-5.18", "Optimised")
+    tuned, config = lab.archive.found(finished.trial)["tuned"], finished.tracker().config
+    assert tuned == {f"tracking.{name}": getattr(config, name) for name in ("detect", "keep", "revive", "patience")}
+    assert config != finished.run.config.tracking
 
 
-def test_edited_code_is_run_again_and_edited_prose_is_not(lab, edit):
-    before = records(lab.out)
-    edit("motion/tpm.py", "One loss for each track.", "Other words.")
-    edit("model/decoder.py", "import math", "import math  # a comment")
-    lab.ablation("table-5.10", "Entries")
-    assert not changed(lab.out, before)
-
-    edit("motion/tpm.py", "REACH = 10.0", "REACH = 5.0")
-    lab.ablation("table-5.10", "Entries")
-    assert changed(lab.out, before) == {
-        lab.run_of("table-5.10", row).name for row in ("Refine track box", "Shadow queries")
-    }
+def test_a_stale_trial_is_scored_again_but_not_trained(lab):
+    before, trial = records(lab.out), lab.scale.trial("table-5.10", "Baseline")
+    record = lab.archive.read(trial.run)
+    found = record["evaluations"]["default"]
+    found |= {"code": "other", "probes": dict.fromkeys(found["probes"], [1.0]), "scores": {}}
+    lab.archive.write(trial.run, record)
+    lab.ablation("table-5.10")
+    assert not changed(lab.out, before) and lab.archive.is_current(trial)
+    assert lab.archive.found(trial)["scores"] == before[trial.run.name]["evaluations"]["default"]["scores"]
 
 
-def test_without_data_old_rows_are_marked(edit, tmp_path, monkeypatch):
+def test_a_record_says_what_made_it(lab):
+    record = lab.archive.read(lab.run_of("table-5.10", "Baseline"))
+    assert record["precision"] in ("float32", "bfloat16") and record["libraries"]["torch"] == version("torch")
+
+
+def test_without_data_old_rows_are_marked(tmp_path, monkeypatch):
     monkeypatch.delenv("MQSMOT_DATA", raising=False)
-    edit("model/decoder.py", "depth >= len", "depth > len")
+    monkeypatch.setattr("mqsmot.lab.records.METHOD", 0)
+    monkeypatch.setattr(Archive, "look_ahead", lambda *_: None)  # the version decides before any probe
     lab = Lab(out=tmp_path / "out")
-    lab.ablation("table-5.5", "Bases")
-    commit = lab.grid.archive.read(lab.scale.trial("table-5.5", "MQS", seed=2).run)["commit"]
+    lab.ablation("table-5.5")
+    commit = lab.archive.read(lab.scale.trial("table-5.5", "MQS", seed=2).run)["commit"]
     assert f"from other code ({commit})" in pd.read_csv(lab.out / "tables/table-5.5.csv")["remark"][3]
     with pytest.raises(InputError, match="has no MOT17"):
-        Lab(out=lab.out, force=True).outcomes("table-5.5")
+        Lab(out=lab.out, force=True).trials("table-5.5")
+
+
+def test_an_unexported_edit_is_named(tmp_path, monkeypatch, caplog):
+    cells = [{"cell_type": "code", "source": [text]} for text in ("#| default_exp idea", "#| export\nx = 1")]
+    (tmp_path / "nbs").mkdir()
+    (tmp_path / "nbs/idea.ipynb").write_text(json.dumps({"cells": cells}))
+    monkeypatch.setattr("mqsmot.lab.reproduce.CHECKOUT", tmp_path)
+    run("reproduce", "table-4.3", "--dry-run", "--out", tmp_path / "out")
+    assert "idea.ipynb is newer than its export" in caplog.text
+
+
+UNPACKED = {
+    "DanceTrack": [
+        "dancetrack/train1/dancetrack0001",
+        "dancetrack/train2/dancetrack0052",
+        "dancetrack/val/dancetrack0004",
+    ],
+    "SportsMOT": [
+        "SportsMOT/dataset/train/v_a_c001",
+        "SportsMOT/dataset/train/v_b_c001",
+        "SportsMOT/dataset/val/v_c_c001",
+    ],
+}
+
+
+@pytest.mark.parametrize("name", UNPACKED)
+def test_a_data_set_as_it_unpacks(name, tmp_path):
+    *train, val = UNPACKED[name]
+    for seed, folder in enumerate(train):
+        write_sequence(generate_scene(seed, frames=2), tmp_path / folder)
+    data = Scale("thesis", tmp_path).data(name)
+    with pytest.raises(InputError, match="but not its val split"):
+        load(data)
+    write_sequence(generate_scene(9, frames=2), tmp_path / val)
+    assert [each.name for each in load(data).train[0].sequences + load(data).validate] == [
+        Path(folder).name for folder in UNPACKED[name]
+    ]
+    assert [lack.split(" of ")[0] for lack in missing_sequences(data)] == [
+        f"{name}'s train split has 2",
+        f"{name}'s val split has 1",
+    ]
 
 
 def test_other_data_under_the_same_name_is_noticed(tmp_path):
@@ -150,7 +186,7 @@ def test_other_data_under_the_same_name_is_noticed(tmp_path):
     assert archive.is_current(moved) and not archive.is_current(other)
 
 
-def test_refusals(tmp_path):
+def test_refusals(tmp_path, caplog):
     (tmp_path / "README.md").write_text("# My project\n")
     with pytest.raises(SystemExit, match="has a README.md that is no report"):
         run("reproduce", "table-4.3", "--out", tmp_path)
@@ -160,7 +196,7 @@ def test_refusals(tmp_path):
     for table, cause in ("table-5.8", "has no DanceTrack"), ("table-5.12", "detectors/mqs.pth: no such file"):
         with pytest.raises(SystemExit, match=cause):
             run("reproduce", table, "--scale", "thesis", "--data", tmp_path, "--out", tmp_path / "out")
-    assert not (tmp_path / "out").exists()
+    assert not (tmp_path / "out").exists() and "MOT17 lacks MOT17-04, MOT17-05, MOT17-09" in caplog.text
 
 
 def test_a_submission_trains_on_everything(tmp_path, in_this_process):
@@ -169,12 +205,12 @@ def test_a_submission_trains_on_everything(tmp_path, in_this_process):
         write_sequence(generate_scene(seed, frames=2), tmp_path / "DanceTrack" / name)
     lab = Lab(data=tmp_path, out=tmp_path / "out")
     everything = Run(TOY.set({"training.steps": 1}), replace(lab.scale.data("DanceTrack"), hold_out=False))
-    assert len(ZipFile(lab.grid.archive.work(everything) / lab.measure(submit, everything)).namelist()) == 35
-    assert "trained on 4 frames of 2 sequences" in lab.grid.archive.read(everything)["data"][0]
+    assert len(ZipFile(lab.archive.work(everything) / lab.measure(submit, everything)).namelist()) == 35
+    assert "trained on 4 frames of 2 sequences" in lab.archive.read(everything)["data"][0]
 
 
 def test_every_claim_finds_its_rows():
-    evidence = [judge(claim, COMMITTED / "tables")[1] for claim in read_asset("claims")["claims"] if "table" in claim]
+    evidence = [judge(claim, COMMITTED).evidence for claim in read_asset("claims")["claims"] if "table" in claim]
     assert all(" against " in each for each in evidence)
 
 
@@ -182,10 +218,10 @@ def test_every_claim_finds_its_rows():
 def test_through_submitit(tmp_path):
     lab = Lab("toy", out=tmp_path, slurm={"cluster": "local", "timeout_min": 5}, **BRIEF)
     good = lab.scale.trial("table-5.5", "MQS")
-    broken = Task(lab.grid.archive, Run(good.run.config.set({"model.classes": [7]}), good.run.data))
+    broken = Task(lab.archive, Run(good.run.config.set({"model.classes": [7]}), good.run.data))
     with pytest.raises(InputError, match="1 of 3 runs failed.*the labels have classes"):
-        lab.grid.run([broken, *lab.grid.tasks([good])])
-    assert not lab.grid.tasks([good])
+        lab.run([broken, *lab.plan([good])])
+    assert not lab.plan([good])
 
 
 @pytest.mark.slow
@@ -193,7 +229,11 @@ def test_the_committed_tables_redraw_from_their_records(tmp_path):
     "After a change to a method, this fails until `mqsmot reproduce all` has been run, with or without the data."
     no_data = {name: value for name, value in os.environ.items() if name != "MQSMOT_DATA"}
     subprocess.run([sys.executable, "-m", "mqsmot", "reproduce", "all", "--out", tmp_path], check=True, env=no_data)
-    ours, committed = ({path.name: path.read_bytes() for path in out.glob("tables/*")} for out in (tmp_path, COMMITTED))
+    texts = ["tables/*", "repeats/*", "figures/*.md"]
+    ours, committed = (
+        {path.relative_to(out): path.read_bytes() for pattern in texts for path in out.glob(pattern)}
+        for out in (tmp_path, COMMITTED)
+    )
     assert ours.keys() == committed.keys() and [name for name in ours if ours[name] != committed[name]] == []
     kept = [path for path in COMMITTED.rglob("*.*") if "work" not in path.relative_to(COMMITTED).parts]
     assert sum(path.stat().st_size for path in kept) < 30e6
@@ -201,7 +241,7 @@ def test_the_committed_tables_redraw_from_their_records(tmp_path):
 
 @pytest.mark.slow
 def test_plain_papermill(tmp_path):
-    command = [Path(sys.executable).with_name("papermill"), EXPERIMENTS / "08_settings.ipynb", tmp_path / "done.ipynb"]
+    command = [Path(sys.executable).with_name("papermill"), EXPERIMENTS / "07_set_up.ipynb", tmp_path / "done.ipynb"]
     subprocess.run([*command, "-p", "scale", "toy", "-p", "out", tmp_path, "-p", "only", "table-b.1"], check=True)
     table = pd.read_csv(tmp_path / "tables/table-b.1.csv").set_index("row").drop("frame distance")
     for name in "MOT17", "DanceTrack", "SportsMOT":
@@ -225,8 +265,6 @@ def test_the_thesis_scale_on_real_frames(data_root, tmp_path, caplog):
         "--set",
         *few,
     )
-    assert (
-        "hours of training" in caplog.text and "Start: random weights" in (tmp_path / "tables/table-5.2.md").read_text()
-    )
+    assert "in all" in caplog.text and "Start: random weights" in (tmp_path / "tables/table-5.2.md").read_text()
     (record,) = (each for each in records(tmp_path).values() if "settings" in each)
     assert (record["settings"]["model.trunk"], record["settings"]["clips.long_side"]) == ("resnet50", 1536)

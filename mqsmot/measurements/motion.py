@@ -16,11 +16,14 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from ..backends.precision import fast_precision
 from ..boxes import giou, iou
 from ..data.labels import BOX
 from ..data.sequences import MotSequence
 from ..evaluation.metrics import COMBINED, HEADLINE, score
 from ..lab.datasets import Data, load
+from ..lab.probes import PROBE_DATA
+from ..lab.records import recorded
 from .box_matcher import match_boxes
 from ..motion.base import MotionModel, StayInPlace
 from ..motion.fitting import Task, fit_filter, trajectories_of
@@ -77,7 +80,7 @@ class Recipe:
             rows = slice(update % BATCHES_AT_ONCE, None, BATCHES_AT_ONCE)
             done = (update + 0.5) / plan.updates
             optimiser.param_groups[0]["lr"] = self.rate * min(20 * done, 1 - done)
-            with torch.autocast("cpu", torch.bfloat16):
+            with fast_precision(states.device):
                 boxes = tpm.forecast(states[rows]).boxes
             optimiser.zero_grad()
             self.loss(boxes, truth[rows]).mean().backward()
@@ -122,6 +125,10 @@ def _noisy_truth(sequence: MotSequence, deviation: float) -> pd.DataFrame:
     return boxes
 
 
+_TINY = Plan(steps=4, windows=50, tasks=((1, 1), (2, 2)), updates=10, width=32)
+
+
+@recorded("contest", scored=True, small=lambda data, method, *_: (PROBE_DATA, method, _TINY, True), tolerance=2e-4)
 def contest(data: Data, method: str, plan: Plan, matched: bool) -> dict[str, Any]:
     "Fit `method` to the training trajectories and score it on the others; if `matched`, in the box matcher too."
     dataset = load(data)

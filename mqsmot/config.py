@@ -278,6 +278,12 @@ class TrackingConfig:
     "Frames are scaled to fit this short and long side."
     size_multiple: Count = 1
     "The scaled sides are rounded to a multiple of this."
+    reuse: Annotated[float, Field(ge=0, le=1)] = 0.0
+    "Seconds for which later frames may use the trunk's coarsest map again, unless the picture changes much."
+    int8: bool = False
+    "The neck and DETR's encoder multiply 8-bit integers too, on a processor with VNNI."
+    queries: Whole = 0
+    "The most object queries, if they come from proposals; 0 is all of `model.queries`."
     detect: Fraction = 0.65
     "τ_det: the score that starts a track."
     keep: Fraction = 0.4
@@ -323,6 +329,8 @@ class Config:
             raise ValueError(f"tracking.motion={name} needs a model trained with motion.model={name}")
         if self.training.recipe == "streams" and self.model.previous_frame:
             raise ValueError("model.previous_frame needs whole clips, not training.recipe=streams")
+        if self.tracking.reuse and self.model.previous_frame:
+            raise ValueError("model.previous_frame needs all maps of each frame, so tracking.reuse must be 0")
         if self.training.frozen_features and self.model.previous_frame:
             raise ValueError("model.previous_frame learns in the features, so training.frozen_features must be off")
         if self.training.recipe != "all_frames" and self.model.interaction:

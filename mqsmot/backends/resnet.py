@@ -4,18 +4,19 @@
 
 # %% auto #0
 __all__ = ['BLOCKS_PER_STAGE', 'UNITS', 'Value', 'FloatUnit', 'fold', 'run_units', 'max_pool', 'run_resnet', 'Bytes',
-           'has_fast_int8', 'best_limit', 'calibrate', 'Int8Unit', 'run_int8']
+           'best_limit', 'calibrate', 'ByteWeights', 'Int8Unit', 'run_int8', 'FrozenResNet']
 
 # %% ../../nbs/backends/05_resnet.ipynb #8738db30
 from collections.abc import Callable, Sequence
 from functools import partial
+from threading import Lock
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .precision import active_dtype, cpu_features
+from .precision import active_dtype, may_use_bytes
 
 # %% ../../nbs/backends/05_resnet.ipynb #edd5609d
 class FloatUnit:
@@ -50,12 +51,14 @@ UNITS = 1 + sum(1 + 3 * blocks for blocks in BLOCKS_PER_STAGE)
 Value = TypeVar("Value")
 
 
-def run_units(units: Sequence[Callable[..., Value]], pool: Callable[[Value], Value], x: Value) -> list[Value]:
-    "The outputs C3, C4 and C5 of ResNet-50."
+def run_units(
+    units: Sequence[Callable[..., Value]], pool: Callable[[Value], Value], x: Value, maps: int = 3
+) -> list[Value]:
+    "The first `maps` of the outputs C3, C4 and C5 of ResNet-50."
     remaining = iter(units)
     x = pool(next(remaining)(x))
     stages = []
-    for blocks in BLOCKS_PER_STAGE:
+    for blocks in BLOCKS_PER_STAGE[: 1 + maps]:
         shortcut = next(remaining)(x)
         for _ in range(blocks):
             narrow, convolve, widen = next(remaining), next(remaining), next(remaining)
@@ -80,7 +83,7 @@ def run_resnet(resnet: Any, images: Tensor) -> list[Tensor]:
     dtype = active_dtype(images.device)
     return run_units(fold(resnet, dtype), max_pool, images.to(dtype))
 
-# %% ../../nbs/backends/05_resnet.ipynb #0c294f4e
+# %% ../../nbs/backends/05_resnet.ipynb #612a96f8
 class Bytes(NamedTuple):
     "A tensor of bytes that stands for `step * (values - zero)`."
 
@@ -90,16 +93,15 @@ class Bytes(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor, step: float, zero: int) -> "Bytes":
-        return cls((x.float() / step).add_(zero + 0.5).clamp_(0, 255).to(torch.uint8), step, zero)
+        levels = (x.float() / step).add_(zero + 0.5).clamp_(0, 255)
+        return cls(levels.short().byte(), step, zero)  # two casts that vectorise, for one that does not
 
     def restore(self, dtype: torch.dtype) -> Tensor:
-        return self.values.to(dtype).sub_(self.zero).mul_(self.step)
-
-
-def has_fast_int8() -> bool:
-    "Whether the processor has VNNI. Without it, sums of byte products can overflow."
-    features = cpu_features()
-    return bool(features.get("avx512_vnni") or features.get("avx_vnni"))
+        "The numbers themselves. They keep these bytes as `source`, which saves a later layer on bytes the way back."
+        numbers = self.values.to(dtype)
+        (numbers.sub_(self.zero) if self.zero else numbers).mul_(self.step)
+        vars(numbers)["source"] = self
+        return numbers
 
 # %% ../../nbs/backends/05_resnet.ipynb #eb780b26
 def _levels(limit: float, signed: bool) -> tuple[float, int]:
@@ -126,29 +128,41 @@ def calibrate(units: list[FloatUnit], images: Tensor) -> Tensor:
     run_units([partial(watch, unit) for unit in units], max_pool, images)
     return torch.tensor(limits)
 
-# %% ../../nbs/backends/05_resnet.ipynb #b6fa9dcf
-class Int8Unit:
+# %% ../../nbs/backends/05_resnet.ipynb #6e72a21b
+class ByteWeights:
+    "The weights of a convolution as bytes."
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, stride: Sequence[int], padding: Sequence[int]):
+        weight = weight.detach().float()
+        self.steps = weight.abs().amax((1, 2, 3)).clamp(min=1e-12) / 127
+        self.weight = (weight / self.steps[:, None, None, None]).round_().to(torch.int8)
+        self.zeros = torch.zeros(len(weight), dtype=torch.long)
+        self.bias, self.geometry = None if bias is None else bias.detach().float(), (stride, padding, [1, 1], 1)
+        self.packed: tuple[Any, Any] = None, None  # one pair, so that threads never see half of it
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"packed": (None, None)}  # oneDNN's layout cannot be copied, only made again
+
+    def operands(self, x: Bytes) -> tuple[Any, ...]:
+        "What oneDNN wants to know of both factors. The fastest layout of the weights depends on the input."
+        (packed_for, packed), kind = self.packed, (x.values.shape, x.zero > 0)
+        if packed_for != kind:
+            pack = torch.ops.onednn.qconv_prepack
+            packed = pack(self.weight, self.steps, x.step, x.zero, *self.geometry, x.values.shape)
+            self.packed = kind, packed
+        return *x, packed, self.steps, self.zeros
+
+
+class Int8Unit(ByteWeights):
     "A `FloatUnit` that takes and returns bytes."
 
     def __init__(self, unit: FloatUnit, limit: float):
-        weight = unit.weight.float()
-        self.steps = weight.abs().amax((1, 2, 3)).clamp(min=1e-12) / 127
-        self.weight = (weight / self.steps[:, None, None, None]).round().to(torch.int8)
-        self.zeros = torch.zeros(len(weight), dtype=torch.long)
-        self.bias, self.geometry = unit.bias.float(), (unit.stride, unit.padding, [1, 1], 1)
+        super().__init__(unit.weight, unit.bias, unit.stride, unit.padding)
         self.activation = "relu" if unit.relu else "none"
         self.step, self.zero = _levels(limit, signed=not unit.relu)
-        self.packed_for: torch.Size | None = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"packed": None, "packed_for": None}  # oneDNN's layout cannot be copied, only made again
 
     def __call__(self, x: Bytes, shortcut: Bytes | None = None) -> Bytes:
-        onednn = torch.ops.onednn
-        if self.packed_for != x.values.shape:  # the fastest layout of the weights depends on the input's size
-            self.packed_for = x.values.shape
-            self.packed = onednn.qconv_prepack(self.weight, self.steps, x.step, x.zero, *self.geometry, x.values.shape)
-        operands = (*x, self.packed, self.steps, self.zeros)
+        onednn, operands = torch.ops.onednn, self.operands(x)
         settings = (self.bias, *self.geometry, self.step, self.zero, None)
         if shortcut is None:
             y = onednn.qconv_pointwise(*operands, *settings, self.activation, [], "")
@@ -158,7 +172,27 @@ class Int8Unit:
         return Bytes(y, self.step, self.zero)
 
 
-def run_int8(units: list[Int8Unit], images: Tensor) -> list[Bytes]:
-    "C3, C4 and C5 of normalised `images`."
+def run_int8(units: list[Int8Unit], images: Tensor, maps: int = 3) -> list[Bytes]:
+    "The first `maps` of C3, C4 and C5 of normalised `images`."
     pixels = Bytes.of(images, step=4.8 / 255, zero=113)  # normalised pixels lie between -2.12 and 2.64
-    return run_units(units, lambda x: x._replace(values=max_pool(x.values)), pixels)
+    return run_units(units, lambda x: x._replace(values=max_pool(x.values)), pixels, maps)
+
+# %% ../../nbs/backends/05_resnet.ipynb #ec890c40
+_preparing = Lock()  # several frames may arrive at once
+
+
+class FrozenResNet:
+    "Runs folded units in the fastest way that is allowed."
+
+    def __init__(self) -> None:
+        self.limits, self.on_bytes = list[float](), list[Int8Unit]()
+
+    def __call__(self, units: list[FloatUnit], limits: Tensor, images: Tensor, maps: int) -> list[Tensor]:
+        "The first `maps` of C3, C4 and C5 of normalised `images`. `limits` of zero mean no calibration."
+        dtype = active_dtype(images.device)
+        if not (may_use_bytes(images.device) and limits.all()):
+            return run_units(units, max_pool, images.to(dtype), maps)
+        with _preparing:
+            if self.limits != (wanted := limits.tolist()):
+                self.limits, self.on_bytes = wanted, [Int8Unit(*pair) for pair in zip(units, wanted, strict=True)]
+        return [stage.restore(dtype) for stage in run_int8(self.on_bytes, images, maps)]

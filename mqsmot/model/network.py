@@ -62,7 +62,7 @@ class Network(nn.Module):
         self, features: Features, tracks: TrackState, guidance: Guidance, rng: torch.Generator | None
     ) -> Predictions:
         "What the object queries and the queries of the `tracks` find in one frame."
-        (objects,), _ = self.base(features)
+        (objects,), _ = self.base(features, self.config.tracking.queries or None)
         followers = guidance.queries(tracks, guidance.forecast(tracks), features.image_size, rng)
         return self.answer([Queries.cat([objects, followers])], features)[0]
 

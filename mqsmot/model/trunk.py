@@ -36,6 +36,11 @@ class Trunk(nn.Module):
     def calibrate(self, images: Tensor) -> None:
         "See a batch of typical images before training starts. Most trunks have no use for them."
 
+    def finer(self, images: Tensor) -> list[Tensor]:
+        "All maps but the coarsest. A trunk may know a quicker way to them."
+        maps: list[Tensor] = self(images)
+        return maps[:-1]
+
 
 class ResNetTrunk(Trunk):
     "A ResNet-50 whose last three stages train."
@@ -60,7 +65,7 @@ class Features:
     memory: Tensor  # [batch, cells, width], the levels one after the other, finest first
     shapes: list[tuple[int, int]]  # height and width of each level
     image_size: tuple[int, int]  # height and width of the frames
-    trunk_maps: list[Tensor] = field(default_factory=list)  # kept only by a model that reads them in the next frame
+    trunk_maps: list[Tensor] = field(default_factory=list)  # kept only if a later frame reads them
 
     @classmethod
     def of(cls, maps: list[Tensor], images: Tensor) -> "Features":

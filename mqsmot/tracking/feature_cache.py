@@ -6,6 +6,7 @@
 __all__ = ['encoder_digest', 'FrameFacts', 'FeatureCache']
 
 # %% ../../nbs/tracking/10_feature_cache.ipynb #bfdc8181
+import math
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -18,14 +19,14 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from ..backends.precision import active_dtype, fast_precision
-from ..backends.resnet import has_fast_int8
+from ..backends.precision import active_dtype, fast_precision, may_use_bytes
 from ..data.sequences import MotSequence
 from ..files import InputError, cache_folder
 from ..fingerprints import digest, module_digests
 from ..model.checkpoints import read_tensors, write_tensors
 from ..model.network import FEATURE_PARTS
 from ..model.trunk import Features
+from ..model.variants.key_frames import Schedule, thumbnail
 from .tracker import Tracker, as_tensor
 
 # %% ../../nbs/tracking/10_feature_cache.ipynb #fd633b38
@@ -33,15 +34,17 @@ def encoder_digest(tracker: Tracker) -> str:
     "A digest of all that `tracker.encode` depends on, apart from the frames."
     network, config, model = tracker.network, tracker.config, tracker.network.config.model
     with fast_precision(network.device):
-        arithmetic = network.device.type, active_dtype(network.device), has_fast_int8(), torch.__version__
-    parts, whole = module_digests("model.variants.assembly"), module_digests("tracking.tracker")
+        on_bytes = may_use_bytes(network.device)
+        arithmetic = network.device.type, active_dtype(network.device), on_bytes, on_bytes and config.int8
+    parts = module_digests("model.variants.assembly", "model.variants.key_frames", "backends.byte_layers")
+    whole = module_digests("tracking.tracker")
     code = [
         whole[name] for name in (*parts, "model.network", "tracking.frame_step", "tracking.tracker") if name != "config"
     ]
     used = (tensor for name, tensor in network.state_dict().items() if name.startswith(FEATURE_PARTS))
     weights = (tensor.cpu().flatten().view(torch.uint8).numpy() for tensor in used)
     settings = model if model.encoder_layers else (model.trunk, model.neck), config.image_size, config.size_multiple
-    return digest(code, settings, arithmetic, torch.get_num_threads(), *weights)
+    return digest(code, settings, arithmetic, torch.__version__, torch.get_num_threads(), *weights)
 
 
 class FrameFacts(NamedTuple):
@@ -59,11 +62,11 @@ class _Encoder:
         self.tracker, self.frames = copy(tracker), enumerate(sequence.frames())
         self.tracker.reset()
 
-    def __call__(self, wanted: int) -> Features:
+    def __call__(self, wanted: int, lender: int) -> Features:
         for index, frame in self.frames:
             if index == wanted:
-                return self.tracker.encode(as_tensor(frame.image))
-            if index == wanted - 1 and self.tracker.network.config.model.previous_frame:
+                return self.tracker.encode(as_tensor(frame.image), math.inf if lender == wanted else 0)
+            if index == lender:
                 self.tracker.encode(as_tensor(frame.image))
         raise InputError(f"frame {wanted + 1} has disappeared since the sequence was first read")
 
@@ -88,6 +91,7 @@ class FeatureCache:
     def __init__(self, folder: Path | None = None, max_bytes: int = 16 * 10**9):
         self.folder, self.max_bytes = folder or cache_folder("features"), max_bytes
         self._facts: WeakKeyDictionary[MotSequence, list[FrameFacts]] = WeakKeyDictionary()
+        self._thumbnails: WeakKeyDictionary[MotSequence, list[torch.Tensor]] = WeakKeyDictionary()
         self._pixels: WeakKeyDictionary[MotSequence, dict[int, str]] = WeakKeyDictionary()
         self._encoder, self._in_use = "", set[Path]()
         self._stored: dict[Path, int] | None = None  # sizes, oldest first
@@ -95,24 +99,36 @@ class FeatureCache:
     def facts(self, sequence: MotSequence) -> list[FrameFacts]:
         "The facts of each frame. A sequence is read once for them, and taken not to change afterwards."
         if sequence not in self._facts:
-            self._facts[sequence] = [
-                FrameFacts(digest(image.shape, image), (image.shape[0], image.shape[1]), timestamp)
-                for image, timestamp in sequence.frames()
-            ]
+            facts, thumbnails = [], []
+            for image, timestamp in sequence.frames():
+                facts.append(FrameFacts(digest(image.shape, image), (image.shape[0], image.shape[1]), timestamp))
+                thumbnails.append(thumbnail(as_tensor(image)))
+            self._facts[sequence], self._thumbnails[sequence] = facts, thumbnails
         return self._facts[sequence]
+
+    def _lenders(self, tracker: Tracker, sequence: MotSequence) -> Iterator[int]:
+        "For each frame, the index of the frame that it borrows from; its own if there is none."
+        facts, schedule, key = self.facts(sequence), Schedule(), 0
+        for index, (frame, small) in enumerate(zip(facts, self._thumbnails[sequence], strict=True)):
+            before = max(index - 1, 0)
+            if schedule.is_key(small, frame.size, frame.timestamp - facts[before].timestamp, tracker.config.reuse):
+                key = index
+            yield before if tracker.network.config.model.previous_frame else key
 
     def encoded(self, tracker: Tracker, sequence: MotSequence) -> Iterator[tuple[Features, tuple[int, int], float]]:
         "The arguments of `tracker.step` for each frame of `sequence`."
         facts, encode = self.facts(sequence), _Encoder(tracker, sequence)
-        encoder, pixels = self._take_up(tracker), [frame.pixels for frame in facts]
-        seen = 2 if tracker.network.config.model.previous_frame else 1
-        paths = [self._claim(encoder, *pixels[max(0, at + 1 - seen) : at + 1]) for at in range(len(pixels))]
+        encoder, lenders = self._take_up(tracker), list(self._lenders(tracker, sequence))
+        paths = [
+            self._claim(encoder, *(facts[at].pixels for at in sorted({lender, index})))
+            for index, lender in enumerate(lenders)
+        ]
         for index, path in enumerate(paths):
-            features = self._fetch(path, tracker, partial(encode, index))
+            features = self._fetch(path, tracker, partial(encode, index, lenders[index]))
             yield features, facts[index].size, facts[index].timestamp
 
     def in_any_order(self, tracker: Tracker) -> Callable[[MotSequence, int], Features]:
-        "A function that gives the features of one frame of a sequence, for training. Not for `previous_frame` models."
+        "A function that gives the features of one frame as a key frame, for training. Not for `previous_frame` models."
         encoder = self._take_up(tracker)
 
         def features_of(sequence: MotSequence, number: int) -> Features:

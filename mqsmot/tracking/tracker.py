@@ -7,6 +7,7 @@ __all__ = ['Picture', 'MAX_TRACKS', 'Tracks', 'as_tensor', 'Tracker']
 
 # %% ../../nbs/tracking/03_tracker.ipynb #f95afe70
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,13 +18,16 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 from torch import Tensor
 
-from ..backends.precision import best_device, fast_precision
+from ..backends.byte_layers import OnBytes
+from ..backends.precision import best_device, fast_precision, may_use_bytes
+from ..backends.threads import at_most_threads, spare_cores
 from ..data.images import Frame, bit_depth, rgb_channels, to_rgb
 from ..files import InputError
 from ..model.checkpoints import SHIPPED_WEIGHTS, load_network
 from ..model.network import Network
 from ..model.queries import Predictions
 from ..model.trunk import Features
+from ..model.variants.key_frames import Reusing, Schedule, thumbnail
 from .frame_step import follow, report, resize
 
 if TYPE_CHECKING:
@@ -112,6 +116,7 @@ class Tracker:
         self.predictions: Predictions | None = None  # what each query said of the latest frame
         self._rng = torch.Generator().manual_seed(0)
         self._before: Features | None = None
+        self._schedule, self._on_bytes = Schedule(), OnBytes()
         self._timestamp: float | None = None
         self._bits = 8  # of the brightest 16-bit frame so far, so that a dark one stays dark
 
@@ -121,22 +126,32 @@ class Tracker:
             frame, timestamp = frame.image, frame.timestamp if timestamp is None else timestamp
         pixels = _as_array(frame)
         self._bits = max(self._bits, bit_depth(pixels))
-        image = as_tensor(pixels, self._bits)
-        return self.step(self.encode(image), (image.shape[2], image.shape[3]), timestamp)
+        image, previous = as_tensor(pixels, self._bits), self._timestamp
+        seconds = 1 / self.config.frame_rate if timestamp is None or previous is None else timestamp - previous
+        return self.step(self.encode(image, seconds), (image.shape[2], image.shape[3]), timestamp)
+
+    def encode(self, image: Tensor, seconds: float = math.inf) -> Features:
+        "The half of `update` that does not depend on the tracks, for a frame that comes `seconds` after the last."
+        size, reuse = (image.shape[2], image.shape[3]), self.config.reuse
+        if reuse and self._schedule.is_key(thumbnail(image), size, seconds, reuse):
+            self._before = None
+        self._before = self.look(image, self._before)
+        return self._before
 
     @torch.inference_mode()
-    def encode(self, image: Tensor) -> Features:
-        "The half of `update` that does not depend on the tracks."
-        resized = resize(image, self.config)
-        with fast_precision(self.network.device):
-            self._before = self.network.encode(resized.to(self.network.device), self._before)
-        return self._before
+    def look(self, image: Tensor, before: Features | None) -> Features:
+        "The features of `image`, which may borrow from those `before`. Several threads may call this at once."
+        network, config = self.network, self.config
+        with at_most_threads(spare_cores()), fast_precision(network.device):
+            resized = resize(image, config).to(network.device)
+            with self._on_bytes if config.int8 and may_use_bytes(network.device) else nullcontext():
+                return Reusing(network)(network, resized, before) if config.reuse else network.encode(resized, before)
 
     @torch.inference_mode()
     def step(self, features: Features, frame_size: tuple[int, int], timestamp: float | None = None) -> Tracks:
         "The other half: advance the tracks. `frame_size` is the original height and width."
         network, dt = self.network, self._frames_until(timestamp)
-        with fast_precision(network.device):
+        with at_most_threads(spare_cores()), fast_precision(network.device):
             self.state, self._next_id, self.predictions = follow(
                 network, self.guidance, self.config, features, self.state, self._next_id, dt, self._rng
             )

@@ -9,6 +9,7 @@ __all__ = ['DETR_REPOSITORY', 'DETR_REVISION', 'TRUNKS', 'ToyTrunk', 'detr_encod
 # %% ../../../nbs/model/variants/03_trunks.ipynb #9b09f353
 from functools import lru_cache, partial
 from itertools import pairwise
+from threading import Lock
 
 import torch
 import torch.nn.functional as F
@@ -21,13 +22,9 @@ from ...backends.precision import active_dtype
 from mqsmot.backends.resnet import (
     UNITS,
     FloatUnit,
-    Int8Unit,
+    FrozenResNet,
     calibrate,
     fold,
-    has_fast_int8,
-    max_pool,
-    run_int8,
-    run_units,
 )
 from ...files import hub_file
 from ..encoder import grid_encoding
@@ -80,6 +77,9 @@ def detr_encoder(c5: Tensor, weights: dict[str, Tensor]) -> Tensor:
     return torch.unflatten(x.mT, 2, (height, width))
 
 # %% ../../../nbs/model/variants/03_trunks.ipynb #72eb9de1
+_loading = Lock()  # several frames may arrive at once
+
+
 @lru_cache(maxsize=2)
 def _frozen_detr(device: torch.device, dtype: torch.dtype) -> tuple[list[FloatUnit], dict[str, Tensor]]:
     published = under("model.", load_file(hub_file(DETR_REPOSITORY, "model.safetensors", DETR_REVISION)))
@@ -102,7 +102,7 @@ class DetrTrunk(Trunk):
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer("limits", torch.zeros(UNITS))
-        self._int8: tuple[list[float], list[Int8Unit]] = ([], [])
+        self._resnet = FrozenResNet()
 
     def calibrate(self, images: Tensor) -> None:
         "Fit the 8-bit ranges to a batch of typical images."
@@ -110,15 +110,17 @@ class DetrTrunk(Trunk):
 
     @torch.no_grad()
     def forward(self, images: Tensor) -> list[Tensor]:
-        dtype = active_dtype(images.device)
-        units, encoder = _frozen_detr(images.device, dtype)
-        if images.device.type == "cpu" and dtype != torch.float32 and has_fast_int8() and self.limits.all():
-            if self._int8[0] != (limits := self.limits.tolist()):
-                self._int8 = limits, [Int8Unit(unit, limit) for unit, limit in zip(units, limits, strict=True)]
-            c3, c4, c5 = (stage.restore(dtype) for stage in run_int8(self._int8[1], normalise(images)))
-        else:
-            c3, c4, c5 = run_units(units, max_pool, normalise(images).to(dtype))
+        units, encoder = self._published(images.device)
+        c3, c4, c5 = self._resnet(units, self.limits, normalise(images), maps=3)
         return [c3, c4, detr_encoder(c5, encoder)]
+
+    @torch.no_grad()
+    def finer(self, images: Tensor) -> list[Tensor]:
+        return self._resnet(self._published(images.device)[0], self.limits, normalise(images), maps=2)
+
+    def _published(self, device: torch.device) -> tuple[list[FloatUnit], dict[str, Tensor]]:
+        with _loading:
+            return _frozen_detr(device, active_dtype(device))
 
 # %% ../../../nbs/model/variants/03_trunks.ipynb #6c2f952f
 TRUNKS: dict[str, type[Trunk]] = {"resnet50": ResNetTrunk, "toy": ToyTrunk, "detr": DetrTrunk}

@@ -106,6 +106,8 @@ TRAINING = {
 TRACKING = {
     "image_size": ([(192, 240)], {}),
     "size_multiple": ([48], {}),
+    "reuse": ([0.25], {}),
+    "queries": ([3], {}),
     "detect": ([0.9], {}),
     "keep": ([0.85], {}),
     "revive": ([0.95], {"keep": 0.7}),
@@ -124,6 +126,7 @@ TESTED_ELSEWHERE = {
     *(f"training.{name}" for name in ("steps", "epochs", "batch", "micro_batch", "workers")),  # test_training
     *(f"training.{name}" for name in ("save_every", "validate_every", "detector")),  # test_training, test_published
     *("training.snapshots", "model.names"),  # test_training, test_own_data
+    "tracking.int8",  # test_trunk
 }
 
 

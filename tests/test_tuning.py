@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from mqsmot.backends.precision import has_fast_bf16
+from mqsmot.backends.precision import has_fast_bf16, has_fast_int8
 from mqsmot.data.scenes import generate_scene
 from mqsmot.evaluation import tuning
 from mqsmot.evaluation.metrics import COMBINED
@@ -79,7 +79,7 @@ def cached(tracker, cache, sequence=SCENE):
     return rows(tracker.step(*frame) for frame in cache.encoded(tracker, sequence))
 
 
-@pytest.mark.parametrize("changes", [{}, TWO_FRAMES])
+@pytest.mark.parametrize("changes", [{}, TWO_FRAMES, {"tracking.reuse": 0.25}])
 def test_cached_tracks_are_identical_whatever_is_missing(changes, encodes):
     tracker, cache = Tracker(network(changes)), FeatureCache()
     expected = plain(tracker)
@@ -100,8 +100,9 @@ def test_the_key_holds_what_encoding_depends_on(monkeypatch):
     usual = key()
     assert key({"tracking.keep": 0.1, "tracking.motion": "none"}) == usual
     assert usual not in (key({}, 1), key({"tracking.image_size": (64, 96)}), key({"tracking.size_multiple": 64}))
+    assert (key({"tracking.int8": True}) != usual) == has_fast_int8()
     monkeypatch.setenv("MQSMOT_PRECISION", "fp32")
-    assert (key() != usual) == has_fast_bf16(torch.device("cpu"))
+    assert (key() != usual) == (has_fast_bf16(torch.device("cpu")) or has_fast_int8())
 
 
 def test_other_frames_under_the_same_name_are_not_confused():

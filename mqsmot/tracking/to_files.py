@@ -22,23 +22,21 @@ from tqdm.auto import tqdm
 from ..data.images import Frame
 from ..data.labels import COLUMNS, UNKNOWN, format_mot, mot_rows, read_mot, refuse_rows, write_mot
 from ..data.sequences import MotSequence
-from ..data.video import read_ahead
 from ..files import InputError, claim, discard, growing, move, writing
 from .drawing import Painter
 from .filling import CORNERS, fill_gaps
 from .footage import Footage, protect_inputs, result_paths
+from .pipeline import track_frames
 from .tracker import Tracker, Tracks
 
 # %% ../../nbs/tracking/07_to_files.ipynb #f38059dc
 def follow_footage(
     tracker: Tracker, footage: Footage, times: dict[int, float] | None = None
 ) -> Generator[tuple[int, Frame, Tracks], None, None]:
-    "Each frame with its number and its tracks, under a progress bar. Frames are read ahead on a second thread."
-    tracker.reset()
+    "Each frame with its number and its tracks, under a progress bar."
     total = footage.length and -(-footage.length // footage.stride)
-    with closing(read_ahead(footage.numbered(times), 4)) as frames:
-        for number, frame in tqdm(frames, footage.name, total, unit="frame", disable=None):
-            yield number, frame, tracker.update(frame)
+    with closing(track_frames(tracker, footage.numbered(times), live=footage.origin is None)) as results:
+        yield from tqdm(results, footage.name, total, unit="frame", disable=None)
 
 
 def painted(footage: Footage, table: pd.DataFrame) -> Iterator[Frame]:

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ..backends.byte_layers import OnBytes
 from ..backends.precision import best_device, fast_precision, may_use_bytes
-from ..backends.threads import at_most_threads, spare_cores
+from ..backends.threads import sharing_cores
 from ..data.images import Frame, bit_depth, rgb_channels, to_rgb
 from ..files import InputError
 from ..model.checkpoints import SHIPPED_WEIGHTS, load_network
@@ -142,7 +142,7 @@ class Tracker:
     def look(self, image: Tensor, before: Features | None) -> Features:
         "The features of `image`, which may borrow from those `before`. Several threads may call this at once."
         network, config = self.network, self.config
-        with at_most_threads(spare_cores()), fast_precision(network.device):
+        with sharing_cores(config.fit(image.shape[2], image.shape[3])), fast_precision(network.device):
             resized = resize(image, config).to(network.device)
             with self._on_bytes if config.int8 and may_use_bytes(network.device) else nullcontext():
                 return Reusing(network)(network, resized, before) if config.reuse else network.encode(resized, before)
@@ -151,7 +151,7 @@ class Tracker:
     def step(self, features: Features, frame_size: tuple[int, int], timestamp: float | None = None) -> Tracks:
         "The other half: advance the tracks. `frame_size` is the original height and width."
         network, dt = self.network, self._frames_until(timestamp)
-        with at_most_threads(spare_cores()), fast_precision(network.device):
+        with sharing_cores(features.image_size), fast_precision(network.device):
             self.state, self._next_id, self.predictions = follow(
                 network, self.guidance, self.config, features, self.state, self._next_id, dt, self._rng
             )

@@ -24,4 +24,4 @@ def fill_gaps(table: pd.DataFrame, times: Mapping[int, float]) -> pd.DataFrame:
         between = {name: np.interp(clock[gaps], clock[seen], track[name]) for name in [*CORNERS, "score"]}
         before = track.iloc[np.searchsorted(seen, gaps) - 1]  # lends its id and its class
         parts.append(before.assign(frame=numbers[gaps], time=clock[gaps], **between))
-    return pd.concat(parts).sort_values("frame", kind="stable", ignore_index=True)
+    return pd.concat(parts).sort_values(["frame", "id"], ignore_index=True)

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from mqsmot.data import labels
-from mqsmot.data.labels import COLUMNS, choose_protocol, format_mot, mark, mot_rows, read_mot, write_mot
+from mqsmot.data.labels import COLUMNS, choose_protocol, format_mot, mark, mot_rows, read_mot, read_names, write_mot
 from mqsmot.files import InputError
 
 CLEAN = "1,1,-10.5,20,30,80,1,1,0.25\n1,2,1338,20,30,80,0,7,1\n2,1,12,20,30,80,1,1,0.5\n"
@@ -165,6 +165,7 @@ def labelled(*pairs):
     "pairs, name, expected",
     [
         ([(1, -1), (0, -1)], "TUD", "mot15"),
+        ([(1, -1), (0, -1)], "own", "plain"),
         ([(1, 1), (0, 7)], "renamed", "mot17"),
         ([(1, 1), (0, 7)], "MOT20-05", "mot20"),
         ([(1, 1), (1, 2)], "MOT17-02", "plain"),
@@ -191,3 +192,17 @@ def test_mot15_has_no_classes_and_a_typo_is_no_protocol():
     assert mark(labelled((1, 7)), "mot15")[["class", "counted"]].to_numpy().tolist() == [[1, True]]
     with pytest.raises(InputError, match="choose one of"):
         mark(labelled((1, 1)), "mot18")
+
+
+@pytest.mark.parametrize(
+    "text, from_0, first",
+    [
+        ("person\ntraffic light", False, 1),
+        ('\ufeff# classes\r\n person \r\n\r\n"traffic light";\r\n', True, 0),
+        ("0: person\n1: traffic light\n", False, 0),
+        ("1,person\n2,traffic light\n", True, 1),
+    ],
+)
+def test_class_names(tmp_path, text, from_0, first):
+    (tmp_path / "labels.txt").write_bytes(text.encode())
+    assert read_names(tmp_path / "labels.txt", from_0) == {first: "person", first + 1: "traffic light"}

@@ -3,20 +3,31 @@
 import json
 import pickle
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 from test_cli import run
 from test_labels import SPELLINGS
 
 from mqsmot import Tracker
 from mqsmot.data.labels import read_mot, write_mot
+from mqsmot.data.scenes import generate_scene
+from mqsmot.data.sequences import find_sequences
+from mqsmot.data.splits import Source, read_split
 from mqsmot.evaluation.scoring import score_files
+from mqsmot.evaluation.validation import validator
 from mqsmot.files import InputError
-from mqsmot.model.checkpoints import SHIPPED_WEIGHTS, load_network, write_tensors
+from mqsmot.model.checkpoints import SHIPPED_WEIGHTS, load_network, read_tensors, save_network, write_tensors
+from mqsmot.model.network import Network
+from mqsmot.presets import TOY
 from mqsmot.training import step
+from mqsmot.training.loop import train
+from mqsmot.training.start import data_fingerprint, inherit, plan_training
 
 BRIEFLY = ["--preset", "toy", "--set", "training.steps=2"]
 
@@ -54,6 +65,11 @@ def test_tasks_that_number_their_classes_differently(cvat, tmp_path):
         ("", "no usable labels"),
         ("1,1,5,5,20,40,0,1,1\n", "no usable labels"),
         ("1,1,0.2,0.2,0.1,0.3\n", "in pixels, not fractions"),
+        ("1,1,100,60,120,110\n", "look like corners"),
+        ("1,1,150,110,20,36\n", "look like centres"),
+        ("1,1,5,5,20,40,0\n1,2,50,5,20,40,2\n", "seventh column looks like a class"),
+        ("".join(f"{n},{n},50,50,20,40\n" for n in range(1, 31)), "no id appears twice"),
+        ("1,1,5,5,20,40,1,3,1\n", "class 3, but labels.txt names 1 to 2"),
         ("1,1,900,500,20,40\n", "outside the 160 x 128 frames"),
         ("1,1,5,5,20,40\n2,1,nan,5,20,40\n", "line 2: left is 'nan'"),
         ("31,1,5,5,20,40\n", "line 1: frame 31 is past the last frame"),
@@ -113,3 +129,120 @@ def test_sequence_names_stay_text(name, toy_weights, scene_folder, tmp_path, cap
     capsys.readouterr()
     run("eval", tmp_path / "data", tmp_path / "out", "--json")
     assert list(json.loads(capsys.readouterr().out)) == [name, "COMBINED"]
+
+
+def test_names_stay_with_classes_from_0(cvat):
+    rows = read_mot(cvat / "scene 0/gt/gt.txt")
+    write_mot(rows.assign(**{"class": rows["class"] - 1}), cvat / "scene 0/gt/gt.txt")
+    config, _ = plan_training(read_split(cvat / "scene 0"), {"tracking.detect": 0}, "toy")
+    tracks = Tracker(Network(config)).update(np.zeros((64, 64, 3), np.uint8))
+    assert len(tracks) and tracks.names == [("007", "référence, <b>")[label] for label in tracks.labels]
+    with pytest.raises(InputError, match="class 1 is '007' here, but 'référence"):
+        plan_training(read_split(cvat), {}, "toy")
+
+
+def test_coco_categories_keep_their_names(tmp_path):
+    Image.new("L", (64, 48)).save(tmp_path / "a.png")
+    coco = {
+        "images": [{"id": 0, "file_name": "a.png", "width": 64, "height": 48}],
+        "categories": [{"id": 7, "name": "car"}, {"id": 0, "name": "vehicles"}],
+        "annotations": [{"id": 0, "image_id": 0, "category_id": 7, "bbox": [5, 5, 20, 20]}],
+    }
+    (tmp_path / "labels.json").write_text(json.dumps(coco))
+    model = plan_training(read_split(tmp_path / "labels.json"), {}, "toy")[0].model
+    assert [model.class_names[number] for number in model.classes] == ["car"]
+
+
+def test_a_class_inherits_by_its_name(tmp_path):
+    earlier = Network(TOY.set({"model.classes": [1, 2], "model.names": ["person", "ball"]}))
+    save_network(earlier, tmp_path / "weights.safetensors")
+    swapped = Network(earlier.config.set({"model.names": ["ball", "person"]}))
+    inherit(swapped, tmp_path)
+    assert swapped.decoder.classify[0].weight.equal(earlier.decoder.classify[0].weight.flip(0))
+
+
+@pytest.mark.parametrize("change", ["other validation", "validation labels", "validation pixels", "pixels", "rate"])
+def test_resuming_notices_any_change(change, cvat, tmp_path):
+    data, val = cvat / "scene 0", cvat / "scene 1"
+    run("train", data, "--val", val, "--out", tmp_path / "run", *BRIEFLY)
+    if change == "other validation":
+        val = cvat / "scene 2"
+    elif change == "validation labels":
+        write_mot(read_mot(val / "gt/gt.txt")[1:], val / "gt/gt.txt")
+    elif change == "rate":
+        (data / "seqinfo.ini").write_text("[Sequence]\nframeRate=5")
+    else:
+        Image.new("RGB", (160, 128)).save((data if change == "pixels" else val) / "img1/000003.png")
+    with pytest.raises(SystemExit, match="differs in the " + ("validation data" if "valid" in change else "frames")):
+        run("train", data, "--val", val, "--out", tmp_path / "run", *BRIEFLY)
+
+
+def test_fine_tuning_that_harms_keeps_the_start(toy_weights, scene_folder, tmp_path, capsys):
+    harm = ["training.steps=6", "training.learning_rate=0.3", "training.warm_up=0", "training.averaging=0"]
+    run("train", scene_folder, "--weights", toy_weights, "--out", tmp_path / "run", "--set", *harm)
+    said = capsys.readouterr().out
+    assert "frames 25 to 30 of scene 0" in said and "kept the starting weights" in said
+    kept, start = (load_file(folder / "weights.safetensors") for folder in (tmp_path / "run", toy_weights))
+    torch.testing.assert_close(kept, start, atol=0, rtol=0)
+
+    run("train", scene_folder, "--weights", toy_weights, "--out", tmp_path / "all", "--no-val", "--set", *harm)
+    held_out = validator([each.part(25, 30) for each in find_sequences(scene_folder)])
+    assert held_out(load_network(tmp_path / "all"))["HOTA"] < held_out(load_network(toy_weights))["HOTA"] - 10
+
+
+def test_the_saved_thresholds_suit_the_saved_weights(toy_weights, scene_folder, tmp_path):
+    save_network(load_network(toy_weights, {"tracking.detect": 0.95}), start := tmp_path / "start.safetensors")
+    for name, more in ("free", []), ("fixed", ["tracking.detect=0.95"]):
+        options = ["--half", "train", "--weights", start, "--set", "training.steps=2", *more]
+        run("train", scene_folder / "scene 0", "--out", tmp_path / name, *options)
+    free, fixed = (load_network(tmp_path / name) for name in ("free", "fixed"))
+    assert free.config.tracking.detect < fixed.config.tracking.detect == 0.95
+    validate, chosen = (
+        validator(read_split(scene_folder / "scene 0", "train").validate),
+        read_tensors(tmp_path / "free/weights.safetensors")[1]["chosen"],
+    )
+    assert validate(free)["HOTA"] == chosen["HOTA"] > validate(fixed)["HOTA"] + 20
+    assert chosen["frames"] == {"scene 0": [17, 30]}
+
+
+def test_the_best_weights_survive_an_interruption(tmp_path):
+    config = TOY.set({"training.steps": 6, "training.validate_every": 2})
+    sources, start = [Source([generate_scene(0, frames=8)], weight=1)], tmp_path / "start.safetensors"
+    save_network(Network(config), start)
+
+    def scripted(*scores):
+        left = list(scores)
+        return lambda _: {"HOTA": left.pop(0), "tracking.detect": 0.25}
+
+    with pytest.raises(IndexError):
+        train(config, sources, tmp_path / "broken", scripted(50, 60), start)
+    at_step_2 = load_file(tmp_path / "broken/weights.safetensors")
+    resumed, record = train(config, sources, tmp_path / "broken", scripted(55, 40), start)
+    train(config, sources, tmp_path / "whole", scripted(50, 60, 55, 40), start)
+    assert record.kept["step"] == 2 and resumed.config.tracking.detect == 0.25
+    for weights in resumed.state_dict(), *(load_file(each) for each in tmp_path.glob("*/weights.safetensors")):
+        torch.testing.assert_close(dict(weights), at_step_2, atol=0, rtol=0)
+    torch.testing.assert_close(*map(load_file, tmp_path.glob("*/state.safetensors")), atol=0, rtol=0)
+    assert not all(map(torch.equal, at_step_2.values(), map(load_file(start).get, at_step_2)))
+
+
+def test_a_run_of_0_2_goes_on_as_it_began(cvat, tmp_path, capsys):
+    "It held nothing out, noted no frames, and read CVAT's occluded flag as a visibility of 0."
+    data, folder = cvat / "scene 0", tmp_path / "run"
+    rows = read_mot(data / "gt/gt.txt")
+    write_mot(rows.assign(visibility=rows["id"] % 2), data / "gt/gt.txt")
+    save_network(Network(TOY), start := tmp_path / "start.safetensors")
+    command = ["train", data, "--weights", start, "--out", folder, "--set", "training.steps=2"]
+    run(*command, "--no-val")
+    state, header = read_tensors(folder / "state.safetensors")
+    record = {name: header["record"][name] for name in ("settings", "start", "hardware", "losses", "validation")}
+    (sequence,) = read_split(data).train[0].sequences
+    as_read = replace(sequence, truth=sequence.truth.assign(visibility=1.0 * (sequence.truth["id"] % 2)))
+    record["data"] = data_fingerprint([Source([as_read], 30.0)])
+    write_tensors(
+        folder / "state.safetensors", {name: each.clone() for name, each in state.items()}, {"record": record}
+    )
+    shutil.rmtree(folder / ".mqsmot")
+    weights = (folder / "weights.safetensors").read_bytes()
+    run(*command)
+    assert "not validated" in capsys.readouterr().out and (folder / "weights.safetensors").read_bytes() == weights

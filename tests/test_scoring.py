@@ -1,8 +1,10 @@
 """Scores against TrackEval's own file-based evaluation, against published tables, and on awkward input."""
 
+import json
 import os
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +13,10 @@ import pytest
 from trackeval.datasets import MotChallenge2DBox
 from trackeval.metrics import CLEAR, HOTA, Count, Identity
 
+from mqsmot.cli import main
 from mqsmot.data.labels import BOX, COLUMNS, read_mot, write_mot
 from mqsmot.data.sequences import find_sequences
+from mqsmot.evaluation.errors import verdicts
 from mqsmot.evaluation.metrics import score
 from mqsmot.evaluation.scoring import score_files
 from mqsmot.files import InputError
@@ -63,6 +67,10 @@ def test_every_column_equals_trackeval(tmp_path, protocol, seed):
         write_mot(truth.assign(score=0) if name == "nobody-there" else truth, tmp_path / name / "gt/gt.txt")
         write_mot(tracks[:0] if name == "nothing-found" else tracks, tmp_path / "tracks" / f"{name}.txt")
     ours = score_files(tmp_path, tmp_path / "tracks", protocol=protocol)
+    found = {name: read_mot(tmp_path / "tracks" / f"{name}.txt") for name in lengths}
+    counts = verdicts(find_sequences(tmp_path, protocol), found)["verdict"].value_counts()
+    assert counts["switched"] == ours.at["COMBINED", "IDSW"] > 10
+    assert counts["false"] + counts["misplaced"] == ours.at["COMBINED", "CLR_FP"]
 
     folders = {"GT_FOLDER": str(tmp_path), "TRACKERS_FOLDER": str(tmp_path), "TRACKER_SUB_FOLDER": ""}
     choices = {"BENCHMARK": protocol.upper(), "SEQ_INFO": lengths, "TRACKERS_TO_EVAL": ["tracks"]}
@@ -104,6 +112,90 @@ def test_a_new_id_for_every_box(evaluate):
     truth = walkers(*[1] * 100, frames=range(1, 101))
     result = evaluate(truth, truth.assign(id=range(len(truth))), length=100)
     assert result[["IDs", "IDTP", "IDSW"]].tolist() == [10_000, 100, 9_900]
+
+
+def test_many_ids_need_little_memory(evaluate):
+    truth = walkers(*[1] * 50, frames=range(1, 141)).assign(id=range(7000))
+    tracemalloc.start()
+    result, (_, peak) = evaluate(truth, truth, length=140), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert result[["HOTA", "IDF1"]].tolist() == [100, 100] and peak < 50e6  # a table of all pairs has 390 MB
+
+
+@pytest.mark.parametrize("classes", [(1, 1), (1, 20), (-1, -1)])
+def test_a_flagged_box_is_ignored_in_own_labels(evaluate, classes):
+    truth = walkers(*classes).assign(score=lambda rows: 1 - rows["id"])
+    assert evaluate(truth, walkers(*classes))["MOTA"] == evaluate(truth, walkers(1))["MOTA"] == 100
+    assert evaluate(truth, walkers(*classes), protocol="mot15")["MOTA"] == 0
+
+
+@pytest.mark.parametrize(
+    "frames, cause",
+    [
+        (range(1, 31, 4), "no rows for frames 2 to 4, 6 to 8, .*--stride 4"),
+        (range(2, 31, 2), "--stride 2"),
+        (range(1, 17), "no rows for frames 17 to 30.*--half train"),
+        (range(1, 10), "no rows for frames 10 to 30.*interrupted"),
+        (range(17, 31), "no rows for frames 1 to 16"),
+    ],
+)
+def test_a_result_that_leaves_frames_out(evaluate, frames, cause):
+    truth, tracks = walkers(1, 1, frames=range(1, 31)), walkers(1, 1, frames=frames)
+    with pytest.raises(InputError, match=cause):
+        evaluate(truth, tracks, 30)
+    assert evaluate(truth, tracks, 30, frames="shared")["HOTA"] == 100
+    assert evaluate(truth, tracks, 30, frames="all")["CLR_FN"] == len(truth) - len(tracks)
+
+
+def test_a_poor_tracker_is_scored(evaluate, caplog):
+    truth = walkers(1, 1, frames=range(1, 31))
+    assert evaluate(truth, walkers(1, frames=[3, 9, 27]), 30)["CLR_TP"] == 3
+    assert evaluate(truth, truth.assign(left=truth["left"] + 8), 30)["MOTA"] == 100
+    assert evaluate(truth, walkers(1, frames=range(1, 10)), 30)["CLR_TP"] == 9 and "10 to 30" in caplog.text
+
+
+def test_a_result_under_other_frame_numbers(evaluate):
+    truth = walkers(1, 1, frames=range(4, 21)).assign(left=lambda rows: 6 * rows["left"])
+    with pytest.raises(InputError, match="fit frames 3 later"):
+        evaluate(truth, truth.assign(frame=truth["frame"] - 3), 20)
+
+
+@pytest.mark.parametrize("frames, length", [(range(1, 31, 5), 30), (range(1, 13), 30), (range(1, 13), None)])
+def test_only_labelled_frames_are_scored(evaluate, caplog, frames, length):
+    truth, tracks = walkers(1, 1, frames=frames), walkers(1, 1, frames=range(1, 31))
+    assert evaluate(truth, tracks, length)["HOTA"] == 100 and "seem not to be labelled" in caplog.text
+    assert evaluate(truth, tracks, length, frames="all")["CLR_FP"] == len(tracks) - len(truth)
+
+
+@pytest.mark.parametrize(
+    "truth, tracks, cause",
+    [
+        ((1, 2), (0, 1), "its 0 is their 1, its 1 is their 2; one counts from 0"),
+        ((0, 1), (1, 2), "one counts from 0"),
+        ((1, 2), (2, 1), "its 1 is their 2, its 2 is their 1"),
+        ((1, 2), (1, 17), "its 17 is their 2"),
+    ],
+)
+def test_classes_under_other_numbers(evaluate, truth, tracks, cause):
+    with pytest.raises(InputError, match=cause):
+        evaluate(walkers(*truth), walkers(*tracks))
+
+
+def test_comparing_two_results(tmp_path, capsys):
+    truth, a = crowd(np.random.default_rng(0))
+    early = a["frame"] < 20
+    b = pd.concat([a[early], truth[truth["frame"] >= 20].assign(score=1, **{"class": -1})])
+    for path, rows in ("truth/walk/gt/gt.txt", truth), ("a/walk.txt", a), ("b/walk.txt", b):
+        write_mot(rows, tmp_path / path)
+    truth, a, b, folder = (str(tmp_path / name) for name in ("truth", "a", "b", "switches"))
+    main(["eval", truth, b, a, "--switches", folder])
+    assert "B - A" in capsys.readouterr().out
+    main(["eval", truth, a, b, "--switches", folder, "--json"])
+    scores, listed = json.loads(capsys.readouterr().out), pd.read_csv(f"{folder}/switches.csv")
+    assert listed["result"].value_counts().to_dict() == {name: scores[name]["COMBINED"]["IDSW"] for name in "AB"}
+    own = listed[~listed["shared"]]
+    assert 0 < len(own) < len(listed) and own["frame"].min() >= 20
+    assert {path.name for path in Path(folder).glob("*.png")} == set(own["picture"])
 
 
 def test_halves(evaluate, caplog):

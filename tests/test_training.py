@@ -80,10 +80,10 @@ def test_denoising_queries_never_reach_matching_queries(changes, sources):
 
 @pytest.fixture(scope="module")
 def half_empty(tmp_path_factory):
-    "Scenes on disk, one of which shows nobody after its first frame."
+    "Scenes on disk, one of which shows nobody."
     folder, scene = tmp_path_factory.mktemp("half-empty"), generate_scene(1)
     write_sequence(generate_scene(0, people=7), folder / "people")
-    write_sequence(replace(scene, truth=scene.truth[scene.truth["frame"] == 1]), folder / "nobody")
+    write_sequence(replace(scene, truth=scene.truth[:0]), folder / "nobody")
     return folder
 
 

@@ -11,7 +11,7 @@ from mqsmot.backends.precision import has_fast_bf16, has_fast_int8
 from mqsmot.data.scenes import generate_scene
 from mqsmot.evaluation import tuning
 from mqsmot.evaluation.metrics import COMBINED
-from mqsmot.evaluation.tuning import search, tune
+from mqsmot.evaluation.tuning import Ranges, search, tune
 from mqsmot.evaluation.validation import evaluate
 from mqsmot.files import InputError
 from mqsmot.model.checkpoints import SHIPPED_WEIGHTS, read_tensors, save_network
@@ -53,9 +53,9 @@ def encodes():
 
 @pytest.fixture
 def weights(tmp_path):
-    "Weights whose settings find nothing, and lie outside the ranges."
+    "Weights whose settings find nothing."
     path = tmp_path / "weights.safetensors"
-    save_network(network({"tracking.detect": 1, "tracking.patience": 30}), path, torch.float16)
+    save_network(network({"tracking.detect": 0.95, "tracking.patience": 30}), path, torch.float16)
     return path
 
 
@@ -138,7 +138,7 @@ def test_tuning_changes_only_the_header(weights, encodes, capfd):
     result = tune(weights, [SCENE], trials=6)
     assert encodes.call_count == SCENE.length and capfd.readouterr().err == ""
     assert evaluate(Tracker.from_pretrained(weights), [SCENE]).at[COMBINED, "HOTA"] == result.hota > 0
-    assert all(result.settings[name] in [step / 20 for step in range(19)] for name in tuning.THRESHOLDS)
+    assert all(result.settings[name] in [step / 20 for step in range(21)] for name in tuning.THRESHOLDS)
     assert "tuned on these same frames" in str(result)
 
     after, new_header = read_tensors(weights)
@@ -161,7 +161,7 @@ def test_settings_stay_unless_beaten_and_out_is_a_copy(weights, tmp_path):
         with patch.object(tuning, "_try", return_value=hota):
             tune(weights, [SCENE], out, trials=2)
         assert Tracker.from_pretrained(out).config == Tracker.from_pretrained(weights).config
-    assert tune(weights, [SCENE], out, trials=6).hota > 0 and Tracker.from_pretrained(out).config.patience <= 20
+    assert tune(weights, [SCENE], out, trials=6).hota > 0 and Tracker.from_pretrained(out).config.detect < 0.95
     assert weights.read_bytes() == saved
 
 
@@ -184,6 +184,28 @@ def test_an_interrupted_study_ends_like_an_unbroken_one(tmp_path):
         assert resumed.equals(search(tracker, [SCENE], FeatureCache(tmp_path / "other"), 14, 0))
 
 
+@pytest.mark.parametrize("changes", [{}, {"tracking.patience": 900, "tracking.detect": 0.98}])
+def test_the_ranges_include_the_current_settings(changes, tmp_path):
+    save_network(network(changes), tmp_path / "weights.safetensors")
+    wanted = changes.get("tracking.patience", 90)
+    with patch.object(tuning, "_try", lambda _, settings, *__: 99 - abs(settings["patience"] - wanted) / wanted):
+        result = tune(tmp_path, [SCENE], trials=30)
+    assert abs(result.settings["patience"] - wanted) < 0.25 * wanted
+    assert Ranges.around(network(changes).config.tracking).threshold >= result.previous["detect"]
+
+
+def test_the_tables_search_where_the_thesis_does():
+    with patch.object(tuning, "_try", lambda _, settings, *__: settings["patience"] + settings["detect"]):
+        tried = search(Tracker(network({"tracking.patience": 900})), [SCENE], FeatureCache(), 25, 0)
+    assert tried["patience"].max() == 20 and tried[list(tuning.THRESHOLDS)].max(axis=None) == 0.9
+
+
+def test_labels_of_other_classes_are_refused(weights):
+    from_0 = replace(SCENE, truth=SCENE.truth.assign(**{"class": SCENE.truth["id"] % 2}))
+    with pytest.raises(InputError, match="count both from 0, or both from 1"):
+        tune(weights, [from_0], trials=1)
+
+
 def test_studies_are_not_mixed():
     usual, cache = Tracker(network()), FeatureCache()
     studies = [
@@ -193,6 +215,7 @@ def test_studies_are_not_mixed():
         (Tracker(network({"tracking.track_nms": 0.5})), SCENE, 0),
         (usual, replace(SCENE, truth=SCENE.truth[1:]), 0),
         (usual, replace(SCENE, fps=5), 0),
+        (usual, replace(SCENE, unlabelled=((2, 2),)), 0),
         (usual, replace(SCENE, read_frame=lambda number: SCENE.read_frame(number) // 2), 0),
     ]
     assert len({tuning._study_name(tracker, [scene], cache, seed) for tracker, scene, seed in studies}) == len(studies)

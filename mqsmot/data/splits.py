@@ -4,12 +4,14 @@
 
 # %% auto #0
 __all__ = ['HELD_OUT_SHARE', 'FEWEST_HELD_OUT', 'MOST_HELD_OUT', 'Source', 'Split', 'sequences_of', 'count_of', 'has_objects',
-           'read_split', 'labelled_classes', 'hold_out', 'named_apart']
+           'read_split', 'labelled_classes', 'class_names', 'check_scored_classes', 'hold_out', 'frames_of',
+           'spell_frames']
 
 # %% ../../nbs/data/06_splits.ipynb #81c6acfa
 import logging
 import os
 import tomllib
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -37,6 +39,7 @@ class Source:
 class Split:
     train: list[Source]
     validate: list[MotSequence]
+    apart: bool = True  # off where `hold_out` could spare no frames
 
 
 def sequences_of(sources: list[Source]) -> list[MotSequence]:
@@ -184,14 +187,55 @@ def read_split(path: Path | str, half: str | None = None, validate: Path | str |
     weights = [entry.weight or count_of(sequences) for entry, sequences in zip(train_entries, train, strict=True)]
     return Split(list(map(Source, train, map(float, weights))), validation)
 
-# %% ../../nbs/data/06_splits.ipynb #a84e7940
-HELD_OUT_SHARE, FEWEST_HELD_OUT, MOST_HELD_OUT = 0.2, 5, 1000
-
-
+# %% ../../nbs/data/06_splits.ipynb #96b65aa1
 def labelled_classes(sequences: list[MotSequence]) -> tuple[int, ...]:
     "The class numbers that count in the labels of `sequences`."
     truth = pd.concat([sequence.truth for sequence in sequences])
     return tuple(sorted(truth["class"][truth["counted"]].unique().tolist()))
+
+
+def class_names(sequences: list[MotSequence], known: Mapping[int, str] | None = None) -> dict[int, str]:
+    "The name of each class, as far as it is `known` or the `sequences` have it."
+    names = dict(known or {})
+    for sequence in {id(each.names): each for each in sequences if each.names}.values():  # stills share theirs
+        for number, name in sequence.names.items():
+            if names.setdefault(number, name).casefold() != name.casefold():
+                raise InputError(f"{sequence.origin}: class {number} is {name!r} here, but {names[number]!r} elsewhere")
+        if nameless := set(labelled_classes([sequence])) - sequence.names.keys():
+            listed = f"{min(sequence.names)} to {max(sequence.names)}"
+            raise InputError(f"{sequence.origin}: the labels have class {min(nameless)}, but labels.txt names {listed}")
+    return names
+
+
+def check_scored_classes(sequences: list[MotSequence], learnt: tuple[int, ...]) -> None:
+    "Make sure that a model of the `learnt` classes can be scored on `sequences`."
+    scored = labelled_classes(sequences) if sequences else ()
+    if unknown := set(scored) - set(learnt):
+        message = f"the labels to score on have classes {list(scored)}, but the model learns {list(learnt)}"
+        if len(scored) > 1 and 0 in set(scored) ^ set(learnt):
+            raise InputError(f"{message}; count both from 0, or both from 1")
+        if len(scored) > 1:  # one class is scored whatever the tracks call it
+            logging.getLogger(__name__).warning("%s, so class %d counts as missed", message, min(unknown))
+
+# %% ../../nbs/data/06_splits.ipynb #dd4b977d
+HELD_OUT_SHARE, FEWEST_HELD_OUT, MOST_HELD_OUT = 0.2, 5, 1000
+
+
+def _named_apart(sequences: list[MotSequence]) -> list[MotSequence]:
+    "The `sequences`, with a number added to any name that is taken: scores are filed by name."
+    names = pd.Series([each.name for each in sequences])
+    earlier = names.groupby(names).cumcount()
+    return [
+        replace(each, name=f"{each.name} ({n + 1})") if n else each for each, n in zip(sequences, earlier, strict=True)
+    ]
+
+
+def _sample(sequences: list[MotSequence]) -> list[MotSequence]:
+    "A piece of each of the `sequences` that has objects, beginning with the first of them."
+    chosen = [each for each in sequences if has_objects([each])][:MOST_HELD_OUT]
+    firsts = [int(pd.DataFrame(each.truth).query("counted")["frame"].min()) for each in chosen]
+    more = MOST_HELD_OUT // len(chosen) - 1
+    return [each.part(first, min(first + more, each.length)) for each, first in zip(chosen, firsts, strict=True)]
 
 
 def hold_out(split: Split) -> Split:
@@ -210,14 +254,16 @@ def hold_out(split: Split) -> Split:
         held_out += spared
     enough = sum(len(each.taught) for each in held_out) >= FEWEST_HELD_OUT and has_objects(held_out)
     if not enough or labelled_classes(sequences_of(sources)) != labelled_classes(sequences_of(split.train)):
-        return split
-    return Split(sources, named_apart(held_out))
+        return Split(split.train, _named_apart(_sample(sequences_of(split.train))), apart=False)
+    return Split(sources, _named_apart(held_out))
+
+# %% ../../nbs/data/06_splits.ipynb #9ed4a78b
+def frames_of(sequences: list[MotSequence]) -> dict[str, list[int]]:
+    "The first and the last frame of each of the `sequences`, as its origin numbers them."
+    return {each.name: [each.first + each.numbers[end] - 1 for end in (0, -1)] for each in sequences}
 
 
-def named_apart(sequences: list[MotSequence]) -> list[MotSequence]:
-    "The `sequences`, with a number added to any name that is taken: scores are filed by name."
-    names = pd.Series([each.name for each in sequences])
-    earlier = names.groupby(names).cumcount()
-    return [
-        replace(each, name=f"{each.name} ({n + 1})") if n else each for each, n in zip(sequences, earlier, strict=True)
-    ]
+def spell_frames(frames: Mapping[str, list[int]]) -> str:
+    "The same for a message."
+    words = [name if last == 1 else f"frames {first} to {last} of {name}" for name, (first, last) in frames.items()]
+    return ", ".join(words[:3]) + f" and {len(words) - 3} more" * (len(words) > 3)

@@ -10,26 +10,29 @@ import math
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
+from torch import Tensor
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
 from ..backends.precision import best_device
 from ..config import Config, TrainingConfig
 from ..data.clips import Clips, Sample
-from ..data.splits import Source
+from ..data.splits import Source, frames_of, sequences_of
 from ..files import InputError
 from ..model.checkpoints import save_network
 from ..model.network import Network
+from ..tensors import under
 from ..tracking.feature_cache import FeatureCache
 from .cached_clips import CachedClips, is_cacheable
-from .run_folder import Record, claim_run, describe_hardware, is_saved, open_run, save_run
-from .start import data_fingerprint, settle, starting_network
+from .run_folder import BEST, Record, claim_run, describe_hardware, is_saved, open_run, save_run
+from .start import data_fingerprint, frames_fingerprint, settle, starting_network
 from .trainer import Trainer, join_team
 
-# %% ../../nbs/training/11_loop.ipynb #0696d9aa
+# %% ../../nbs/training/11_loop.ipynb #69d6a7ef
 Validate = Callable[[Network], dict[str, float]]
 
 
@@ -45,7 +48,16 @@ def _due(step: int, every: int, config: TrainingConfig) -> bool:
     return step % every == 0 or step == config.steps
 
 
-def _run(trainer: Trainer, clips: Clips, record: Record, folder: Path, validate: Validate | None) -> None:
+def _validate(trainer: Trainer, record: Record, validate: Validate, best: dict[str, Tensor]) -> None:
+    "Score the current weights, and put them into `best` if they are to be kept."
+    record.validation.append({"step": trainer.steps_done, **validate(trainer.averaged)})
+    if record.keeps_best and record.kept["step"] == trainer.steps_done:
+        best |= {BEST + name: tensor.to("cpu", copy=True) for name, tensor in trainer.averaged.state_dict().items()}
+
+# %% ../../nbs/training/11_loop.ipynb #0696d9aa
+def _run(
+    trainer: Trainer, clips: Clips, record: Record, folder: Path, validate: Validate | None, best: dict[str, Tensor]
+) -> None:
     config, team, recent = trainer.config, trainer.team, []
     began = time.monotonic() - record.seconds
     pause = 0.2 if sys.stderr.isatty() else 30  # a log file needs few lines
@@ -57,11 +69,11 @@ def _run(trainer: Trainer, clips: Clips, record: Record, folder: Path, validate:
             return
         if not is_saved(folder, record):
             record.seconds = round(time.monotonic() - began, 1)
-            save_run(folder, record, state, trainer.averaged)
+            save_run(folder, record, state | best, trainer.averaged)
         validated = record.validation and record.validation[-1]["step"] == step
         if validate and _due(step, config.validate_every, config) and not validated:
-            record.validation.append({"step": step, **validate(trainer.averaged)})
-            save_run(folder, record, state, trainer.averaged)
+            _validate(trainer, record, validate, best)
+            save_run(folder, record, state | best, trainer.averaged)
         latest = (record.validation or [{}])[-1]
         bar.set_postfix({"loss": sum(record.losses[-1].values()) - step, "HOTA": latest.get("HOTA", "-")})
 
@@ -82,6 +94,16 @@ def _run(trainer: Trainer, clips: Clips, record: Record, folder: Path, validate:
                 checkpoint()
 
 # %% ../../nbs/training/11_loop.ipynb #154a38a1
+def _begin(config: Config, sources: list[Source], validate: Validate | None, start: str, hardware: str) -> Record:
+    record = Record(
+        config.flat(), data_fingerprint(sources), start, hardware, frames=frames_fingerprint(sequences_of(sources))
+    )
+    if sequences := getattr(validate, "sequences", None):
+        record.validation_data = data_fingerprint([Source(sequences, 1)]) + frames_fingerprint(sequences)
+        record.validated_on = frames_of(sequences)
+    return record
+
+
 def train(
     config: Config,
     sources: list[Source],
@@ -90,14 +112,15 @@ def train(
     weights: Path | None = None,
     cache: FeatureCache | None = None,
 ) -> tuple[Network, Record]:
-    "Train on `sources`, from `weights` if given, into `folder`. An interrupted run in `folder` is continued."
+    "Train on `sources`, from `weights` if given, into `folder`, or go on there. Returns the network that is kept."
     config, device = settle(config, sources), best_device()
     with claim_run(folder, config.training.snapshots):
         clips = Clips(sources, config)
         network, start = starting_network(config, weights, clips)
-        record, state = open_run(
-            folder, Record(config.flat(), data_fingerprint(sources), start, describe_hardware(device))
-        )
+        record = _begin(config, sources, validate, start, describe_hardware(device))
+        record.keeps_best = bool(weights and validate)
+        record, state = open_run(folder, record, partial(data_fingerprint, sources, occlusion_as_flag=True))
+        best = {name: tensor.clone() for name, tensor in (state or {}).items() if name.startswith(BEST)}
         with join_team(device) as team:
             if team.size > config.training.batch:
                 raise InputError(f"{team.size} processes cannot share a training.batch of {config.training.batch}")
@@ -110,7 +133,10 @@ def train(
             if state:
                 trainer.load(state)
             elif weights and validate and team.rank == 0:  # the score to beat
-                record.validation.append({"step": 0, **validate(trainer.averaged)})
+                _validate(trainer, record, validate, best)
             record.processes = team.size
-            _run(trainer, clips, record, folder, validate)
+            _run(trainer, clips, record, folder, validate, best)
+    if best:
+        trainer.averaged.load_state_dict(under(BEST, best))
+        trainer.averaged.config = config.set(record.chosen)
     return trainer.averaged, record

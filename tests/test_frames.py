@@ -17,7 +17,7 @@ from mqsmot.evaluation.scoring import score_files
 from mqsmot.files import InputError
 from mqsmot.presets import TOY
 from mqsmot.tracking.footage import find_footage
-from mqsmot.training.matching import must_find
+from mqsmot.training.matching import findable
 
 GAPPED = [1, 2, 3, 8, 9, 10]
 
@@ -154,7 +154,7 @@ def test_an_occluded_box_is_taught(tmp_path):
     (folder / "gt/gt.txt").write_text("".join(f"{n},1,9,9,20,20,1,1,1.0\n{n},2,50,9,20,20,1,1,0.0\n" for n in (1, 2)))
     config = TOY.set({"clips.style": "whole"})
     (sample,) = Clips(read_split(folder).train, config)[0, 0]
-    assert must_find(sample.targets, config).tolist() == [True, True]
+    assert findable(sample.targets, config).tolist() == [True, True]
 
 
 @pytest.fixture(scope="module")

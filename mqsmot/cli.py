@@ -47,31 +47,45 @@ def _track(args: Namespace) -> None:
 
 
 def _eval(args: Namespace) -> None:
-    from mqsmot.evaluation.metrics import HEADLINE
-    from mqsmot.evaluation.scoring import score_files
+    from mqsmot.evaluation.metrics import HEADLINE, score
+    from mqsmot.evaluation.scoring import read_results, side_by_side
 
-    scores = score_files(args.truth, args.tracks, args.half, args.protocol)
-    print(
-        json.dumps(scores.round(3).to_dict("index"), indent=1) if args.json else scores[HEADLINE].round(3).to_string()
-    )
+    places = [args.tracks, *filter(None, [args.other])]
+    sequences, results = read_results(args.truth, places, args.half, args.protocol, args.frames, bool(args.switches))
+    if args.switches:
+        from mqsmot.evaluation.comparison import describe_switches, write_switches
+
+        switches = write_switches(sequences, results, args.switches)
+        logging.getLogger("mqsmot").info("%s: %s", args.switches, describe_switches(switches, len(results)))
+    tables = [score(sequences, result) for result in results]
+    if args.json:
+        scores = [table.round(3).to_dict("index") for table in tables]
+        print(json.dumps(dict(zip("AB", scores, strict=True)) if args.other else scores[0], indent=1))
+    else:
+        print((side_by_side(*tables) if args.other else tables[0])[HEADLINE].round(3).to_string())
 
 
 def _train(args: Namespace) -> None:
     from mqsmot.config import parse_settings
-    from mqsmot.data.splits import read_split
+    from mqsmot.data.splits import hold_out, read_split
+    from mqsmot.evaluation.tuning import choosing_validator
     from mqsmot.evaluation.validation import validator
     from mqsmot.model.checkpoints import WEIGHTS_NAME
     from mqsmot.training.loop import train
+    from mqsmot.training.run_folder import keeps_latest
     from mqsmot.training.start import plan_training
 
     changes, split = parse_settings(args.set), read_split(args.data, args.half, args.val)
     config, weights = plan_training(split, changes, args.preset, args.weights)
-    _, record = train(config, split.train, args.out, validator(split.validate) if split.validate else None, weights)
+    validate = validator(split.validate) if split.validate and not args.no_val else None
+    if weights and not args.no_val and not keeps_latest(args.out):
+        split = split if split.validate else hold_out(split)
+        validate = choosing_validator(split.validate, fixed=[name.removeprefix("tracking.") for name in changes])
+    _, record = train(config, split.train, args.out, validate, weights)
     if os.environ.get("RANK", "0") == "0":
-        scores = ", ".join(f"{row['HOTA']} at step {row['step']}" for row in record.validation)
-        print(
-            args.out / WEIGHTS_NAME, f"(validation HOTA {scores})" if scores else "(not validated: see --half, --val)"
-        )
+        print(f"{args.out / WEIGHTS_NAME}: {record.summary()}")
+        if not split.apart:
+            print("those frames were also trained on, since none could be spared; name others with --val")
 
 
 def _tune(args: Namespace) -> None:
@@ -159,6 +173,9 @@ def build_parser() -> ArgumentParser:
     option = command("eval", _eval, "score tracks with HOTA, CLEAR and Identity")
     option("truth", type=Path, help="a folder of labelled sequences, or one ground truth file")
     option("tracks", type=Path, help="a folder of <name>.txt results, or one such file")
+    option("other", type=Path, nargs="?", help="a second result, to compare with the first")
+    option("--switches", type=Path, metavar="DIR", help="gets close-ups of the id switches that only one result makes")
+    option("--frames", choices=("all", "shared"), help="what to score if results and labels cover different frames")
     option("--half", choices=halves, help="score against this half of each sequence")
     option(
         "--protocol", choices=("mot15", "mot17", "mot20", "plain"), help="which rows count (default: from the labels)"
@@ -172,6 +189,7 @@ def build_parser() -> ArgumentParser:
     option("--out", type=Path, required=True, metavar="DIR", help="gets the weights, the record and the curves")
     option("--half", choices=("train",), help="train on first halves and validate on second halves")
     option("--val", type=Path, metavar="DATA", help="labelled sequences to validate on")
+    option("--no-val", action="store_true", help="hold out nothing, validate nothing, and keep the last weights")
     option(
         "--preset",
         metavar="NAME",

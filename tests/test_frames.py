@@ -119,9 +119,13 @@ def encode(path, images, skip=0, spoil=None, **options):
         stream = container.add_stream("libx264", rate=10, width=width, height=height, options=options)
         packets = [packet for image in images for packet in stream.encode(av.VideoFrame.from_ndarray(image))]
         packets += stream.encode()
-        if spoil:
-            packets[spoil].update(b"\xff" * packets[spoil].size)
         container.mux(packets[skip:])
+    if spoil:
+        with av.open(path) as container:
+            packet = list(container.demux())[spoil]
+        with path.open("r+b") as file:
+            file.seek(packet.pos)
+            file.write(b"\xff" * packet.size)
 
 
 @pytest.mark.parametrize(

@@ -194,11 +194,14 @@ def test_a_copy_of_training_frames_is_no_validation(tmp_path, scene, copy):
     else:
         folder = write_sequence(piece, tmp_path / "val/b")
         write_mot(piece.truth.assign(left=piece.truth["left"] + (copy == "relabelled")), folder / "gt/gt.txt")
-    with pytest.raises(InputError, match=r"frame \d+ of .*a is used for validation too, as its copy"):
-        read_split(tmp_path)
+    if copy == "a smaller video":
+        assert list(read_split(tmp_path).train[0].sequences[0].taught) == [*range(1, 8), *range(15, 31)]
+        train = write_sequence(piece, tmp_path / "only-the-copy")
+    with pytest.raises(InputError, match="used for validation too, as (its|their) copy"):
+        read_split(train, validate=tmp_path / "val")
     shutil.rmtree(train)
     write_sequence(scene.part(15, 30), train)
-    assert read_split(tmp_path).validate
+    assert len(read_split(train, validate=tmp_path / "val").train[0].sequences[0].taught) == 16
 
 
 def test_holding_out_spares_the_end_of_what_is_labelled(tmp_path, scene):

@@ -207,7 +207,7 @@ def _with_labels(sequence: MotSequence, path: Path, rows: pd.DataFrame, protocol
         refuse_rows(path, rows, absent, f"frame {{frame}} has no image; they start at {sequence.numbers[0]}")
     if absent.any():
         logging.getLogger(__name__).warning(
-            "%s: frames %s have no image, so their labels are left out", path, spell(sequence.missing)
+            "%s: the labels of missing frames (%s) are left out", path, spell(sequence.missing)
         )
     listing = path.with_name("labels.txt")
     is_list = listing.is_file() and listing != path and not _video_of(listing) and not is_own(listing)

@@ -19,7 +19,7 @@ from typing import Any
 
 import pandas as pd
 
-from .checks import check_apart, check_labels
+from .checks import check_labels, keep_apart
 from .coverage import spell
 from .labels import read_text
 from .sequences import MotSequence, check_names, distinct, find_sequences, half_range
@@ -182,7 +182,7 @@ def read_split(path: Path | str, half: str | None = None, validate: Path | str |
 
     train = [_load(entry, training=True) for entry in train_entries]
     validation = [sequence for entry in validate_entries for sequence in _load(entry, training=False)]
-    check_apart([sequence for sequences in train for sequence in sequences], validation)
+    train = keep_apart(train, validation)
     check_names(validation)
     weights = [entry.weight or count_of(sequences) for entry, sequences in zip(train_entries, train, strict=True)]
     return Split(list(map(Source, train, map(float, weights))), validation)

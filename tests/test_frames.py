@@ -179,6 +179,16 @@ def test_only_labelled_frames_teach(tmp_path, scene, labelled, people):
     assert all(dt == max(abs(a - b), 1) for (a, _), (b, dt) in pairs)
 
 
+def test_an_empty_label_file_teaches_nothing(tmp_path, scene, caplog):
+    write_sequence(scene, tmp_path / "walk")
+    labels = write_sequence(scene.part(1, 20), tmp_path / "blank") / "gt/gt.txt"
+    for text, taught in ("", {"walk"}), ("1,1,0,0,1,1,0,1,1", {"walk", "blank"}):
+        labels.write_text(text)
+        clips = Clips(read_split(tmp_path).train, TOY)
+        assert {clips[step, 0][0].name.split(",")[0] for step in range(0, 120, 6)} == taught
+    assert "blank: frames 1 to 20 seem not to be labelled" in caplog.text
+
+
 def test_frames_that_everyone_has_left_teach(tmp_path):
     folder = task(tmp_path, "{}.png", range(1, 11), {1: 200, 2: 225, 3: 250})
     assert list(find_sequences(folder)[0].taught) == list(range(1, 11))

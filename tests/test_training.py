@@ -83,7 +83,7 @@ def half_empty(tmp_path_factory):
     "Scenes on disk, one of which shows nobody."
     folder, scene = tmp_path_factory.mktemp("half-empty"), generate_scene(1)
     write_sequence(generate_scene(0, people=7), folder / "people")
-    write_sequence(replace(scene, truth=scene.truth[:0]), folder / "nobody")
+    write_sequence(replace(scene, truth=scene.truth[:1].assign(score=0)), folder / "nobody")
     return folder
 
 

@@ -64,7 +64,9 @@ def blank_frames(
 ) -> tuple[Runs, Runs]:
     "The unlabelled frames among `numbers`, and those with the doubtful ones. A `benchmark` is labelled to its end."
     boxed = np.unique(truth["frame"]).tolist()
-    if not 0 < len(boxed) < len(numbers):
+    if not boxed:  # as a failed export leaves it
+        return (), runs_between([], max(numbers[-1:], default=0))
+    if len(boxed) == len(numbers):
         return (), ()
     counts = {
         (a, b): bisect_left(numbers, b + 1) - bisect_left(numbers, a) for a, b in runs_between(boxed, numbers[-1])

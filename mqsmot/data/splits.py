@@ -165,7 +165,7 @@ def _load(entry: _Entry, training: bool) -> list[MotSequence]:
     if not has_objects(pieces):
         place = f" in the {entry.half} half" if entry.half else ""
         raise InputError(f"{path}: no usable labels{place}: there are no boxes, or all have 0 in the seventh column")
-    return [piece for piece in pieces if piece.taught]
+    return pieces
 
 # %% ../../nbs/data/06_splits.ipynb #e6c7011d
 def read_split(path: Path | str, half: str | None = None, validate: Path | str | None = None) -> Split:

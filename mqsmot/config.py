@@ -9,6 +9,7 @@ __all__ = ['Count', 'Whole', 'Positive', 'Amount', 'Side', 'Fraction', 'LearnedM
 
 # %% ../nbs/01_config.ipynb #95c60785
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, field
 from difflib import get_close_matches
@@ -82,6 +83,8 @@ class ModelConfig:
     "The decoder also reads the frame before, as in TrackFormer."
     interaction: bool = False
     "Tracks attend to one another between frames, as in MOTR."
+    identity_head: bool = False
+    "A small head that can tell which person seen lately a track is; `tracking.remember` uses it."
 
     @property
     def first_class(self) -> int:
@@ -284,6 +287,8 @@ class TrackingConfig:
     "The neck and DETR's encoder multiply 8-bit integers too, on a processor with VNNI."
     queries: Whole = 0
     "The most object queries, if they come from proposals; 0 is all of `model.queries`."
+    limit_area: bool = False
+    "Limit the number of pixels instead of the long side, so that very wide and very tall frames get as many as others."
     detect: Fraction = 0.65
     "τ_det: the score that starts a track."
     keep: Fraction = 0.4
@@ -304,10 +309,18 @@ class TrackingConfig:
     "Another entry than the one in training."
     move_inactive: bool = True
     "The motion model also moves the anchors of inactive tracks."
+    follow_camera: bool = False
+    "Move all tracks with the picture when the camera turns."
+    end_at_cuts: bool = False
+    "A cut to another scene ends all tracks."
+    remember: Whole = 0
+    "How long the identity head can give a lost person their id back, in frames at `frame_rate`; 0 turns it off."
 
     def fit(self, height: int, width: int) -> tuple[int, int]:
         "The height and width at which the network sees a frame of this size."
-        scale = min(self.image_size[0] / min(height, width), self.image_size[1] / max(height, width))
+        short, long = self.image_size
+        most = math.sqrt(short * long / (height * width)) if self.limit_area else long / max(height, width)
+        scale = min(short / min(height, width), most)
         rows, columns = (max(1, round(side * scale / self.size_multiple)) for side in (height, width))
         return rows * self.size_multiple, columns * self.size_multiple
 
@@ -327,6 +340,8 @@ class Config:
     def __post_init__(self) -> None:
         if (name := self.tracking.motion) in get_args(LearnedMotion) and name != self.motion.model:
             raise ValueError(f"tracking.motion={name} needs a model trained with motion.model={name}")
+        if self.tracking.remember and not self.model.identity_head:
+            raise ValueError("tracking.remember needs a model with model.identity_head")
         if self.training.recipe == "streams" and self.model.previous_frame:
             raise ValueError("model.previous_frame needs whole clips, not training.recipe=streams")
         if self.tracking.reuse and self.model.previous_frame:

@@ -105,6 +105,7 @@ TRAINING = {
 }
 TRACKING = {
     "image_size": ([(192, 240)], {}),
+    "limit_area": ([True], {"image_size": (128, 128)}),
     "size_multiple": ([48], {}),
     "reuse": ([0.25], {}),
     "queries": ([3], {}),
@@ -122,6 +123,7 @@ TRACKING = {
 SIZES = {"model.width": 96, "model.heads": 6, "model.points": 2, "model.feedforward": 32, "model.decoder_layers": 1}
 SIZES |= {"motion.width": 64, "motion.layers": 2, "model.trunk": "resnet50"}
 TESTED_ELSEWHERE = {
+    *("model.identity_head", "tracking.follow_camera", "tracking.end_at_cuts", "tracking.remember"),  # test_remembering
     *("model.queries", "clips.still_frames", "clips.still_zoom", "clips.still_drift"),  # below
     *(f"training.{name}" for name in ("steps", "epochs", "batch", "micro_batch", "workers")),  # test_training
     *(f"training.{name}" for name in ("save_every", "validate_every", "detector")),  # test_training, test_published

@@ -22,7 +22,7 @@ from ..motion.models import MOTION_MODELS, history_noise
 
 # %% ../../nbs/model/11_network.ipynb #89a2c487
 # The parts that may start afresh, or be left behind, when a network takes over another's weights.
-OPTIONAL_PARTS = ("motion.", "history_noise.", "denoising_content.", "detection_head.", "interaction.")
+OPTIONAL_PARTS = ("motion.", "history_noise.", "denoising_content.", "detection_head.", "interaction.", "identities.")
 FEATURE_PARTS = ("trunk.", "neck.", "encoder.", "earlier_mark")  # all that `encode` uses
 
 
@@ -40,6 +40,7 @@ class Network(nn.Module):
         self.decoder = Decoder(model, self.neck.levels * self.sight.frames, parts.heads, parts.decoder)
         self.interaction = parts.interaction(model)
         self.motion = MOTION_MODELS[config.motion.model](config.motion)
+        self.identities = parts.identities() if parts.identities else None
         # Only training uses the rest.
         self.denoising_content = nn.Embedding(config.denoising.labels, model.width)
         self.history_noise = history_noise(config.motion)

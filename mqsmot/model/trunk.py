@@ -66,6 +66,7 @@ class Features:
     shapes: list[tuple[int, int]]  # height and width of each level
     image_size: tuple[int, int]  # height and width of the frames
     trunk_maps: list[Tensor] = field(default_factory=list)  # kept only if a later frame reads them
+    picture: Tensor | None = None  # a small copy of the frame, for the variants that look at pixels
 
     @classmethod
     def of(cls, maps: list[Tensor], images: Tensor) -> "Features":

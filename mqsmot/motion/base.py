@@ -41,6 +41,10 @@ class MotionModel(nn.Module):
         "The state after seeing `boxes` now."
         raise NotImplementedError
 
+    def shift(self, state: Tensor, offset: Tensor) -> Tensor:
+        "The state after the camera has moved the whole picture by `offset`, an x and a y. A model may ignore that."
+        return state
+
     def deviation(self, forecast: Forecast, image_size: tuple[int, int]) -> Tensor:
         "The spread of a `forecast` [tracks, 2], in fractions of the image's width and height."
         return forecast.spread * forecast.boxes[:, 3:]
@@ -67,3 +71,6 @@ class StayInPlace(MotionModel):
 
     def observe(self, state: Tensor, boxes: Tensor, scores: Tensor) -> Tensor:
         return boxes
+
+    def shift(self, state: Tensor, offset: Tensor) -> Tensor:
+        return torch.cat([state[:, :2] + offset, state[:, 2:]], 1)

@@ -7,6 +7,7 @@ __all__ = ['KalmanFilter']
 
 # %% ../../nbs/motion/02_kalman.ipynb #116edcfd
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..boxes import SMALLEST
@@ -48,6 +49,9 @@ class KalmanFilter(MotionModel):
         p_pv = p_pv + dt * p_vv
         p_vv = p_vv + dt * self._variance(position, self.velocity_noise, self.aspect_noise[1])
         return torch.stack([position + dt * velocity, velocity, p_pp, p_pv, p_vv], 1)
+
+    def shift(self, state: Tensor, offset: Tensor) -> Tensor:
+        return state + F.pad(offset[None], (0, 2, 0, 4))  # only the x and y of p
 
     def forecast(self, state: Tensor) -> Forecast:
         centre, (aspect, height) = state[:, 0, :2], state[:, 0, 2:].clamp(min=SMALLEST).split(1, -1)

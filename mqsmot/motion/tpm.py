@@ -74,6 +74,9 @@ class TrajectoryPredictor(MotionModel):
     def elapse(self, state: Tensor, dt: float | Tensor) -> Tensor:
         return torch.cat([state[..., :AGE], state[..., AGE:SEEN] + dt, state[..., SEEN:]], -1)
 
+    def shift(self, state: Tensor, offset: Tensor) -> Tensor:
+        return torch.cat([state[..., :2] + offset, state[..., 2:]], -1)
+
     def observe(self, state: Tensor, boxes: Tensor, scores: Tensor) -> Tensor:
         newest = torch.cat([boxes, torch.stack([scores, torch.zeros_like(scores), torch.ones_like(scores)], -1)], -1)
         return torch.cat([newest.detach().float()[:, None], state[:, :-1]], 1)

@@ -21,7 +21,9 @@ from torch import Tensor, nn
 from ..files import InputError, writing
 from ..model.network import Network
 from ..model.tracks import TrackState
-from .frame_step import follow, report, resize
+from ..model.variants.camera import Backdrop
+from ..model.variants.identities import Roster
+from .frame_step import Past, follow_and_remember, report, resize, with_picture
 
 # %% ../../nbs/tracking/09_export.ipynb #3b8b719b
 class FrameStep(nn.Module):
@@ -31,12 +33,14 @@ class FrameStep(nn.Module):
         super().__init__()
         self.network, self.guidance = network, network.guidance()
 
-    def forward(self, frame: Tensor, dt: Tensor, next_id: Tensor, state: list[Tensor]) -> tuple[Tensor, ...]:
+    def forward(self, frame: Tensor, dt: Tensor, next_id: Tensor, state: list[list[Tensor]]) -> tuple[Tensor, ...]:
         network, config = self.network, self.network.config
         image = resize(frame.permute(2, 0, 1)[None].float(), config.tracking)  # ONNX cannot smooth bytes
-        features = network.encode(image.round())
-        tracks, next_id, _ = follow(network, self.guidance, config.tracking, features, TrackState(*state), next_id, dt)
-        return *report(tracks, (frame.shape[0], frame.shape[1]), config.model.classes), next_id, *vars(tracks).values()
+        features = with_picture(network.encode(image.round()), image.round())
+        before = TrackState(*state[0]), next_id, Past(Backdrop(*state[1]), Roster(*state[2]))
+        tracks, next_id, past, _ = follow_and_remember(network, self.guidance, config.tracking, features, before, dt)
+        columns = (column for table in (tracks, *past) for column in vars(table).values())
+        return *report(tracks, (frame.shape[0], frame.shape[1]), config.model.classes), next_id, *columns
 
 # %% ../../nbs/tracking/09_export.ipynb #55816e16
 def export(network: Network, path: Path, frame_size: tuple[int, int] = (1080, 1920)) -> Path:
@@ -49,21 +53,23 @@ def export(network: Network, path: Path, frame_size: tuple[int, int] = (1080, 19
         raise InputError("a model with model.previous_frame cannot be exported")
     step = FrameStep(network.cpu()).eval()
     empty = network.no_tracks(step.guidance.motion)
+    tables = {"": vars(empty)} | {f"{name}_": vars(table) for name, table in Past.before(empty)._asdict().items()}
     frame, dt, next_id = torch.zeros(*frame_size, 3, dtype=torch.uint8), torch.tensor(1.0), torch.tensor(1)
-    some = [column.new_zeros(3, *column.shape[1:]) for column in vars(empty).values()]
-    names, rows = [f"state_{name}" for name in ("next_id", *vars(empty))], {0: torch.export.Dim("tracks", max=100_000)}
+    some = [[column.new_zeros(3, *column.shape[1:]) for column in table.values()] for table in tables.values()]
+    names = ["state_next_id", *(f"state_{prefix}{name}" for prefix, table in tables.items() for name in table)]
+    rows = [[{0: torch.export.Dim(f"{prefix}rows", max=100_000)}] * len(table) for prefix, table in tables.items()]
     for exporter in "torch.onnx", "onnx_ir", "onnxscript":  # their notes are about their own internals
         logging.getLogger(exporter).setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), writing(path) as scratch:
-        with torch.no_grad():
-            step(frame, dt, next_id, list(vars(empty).values()))  # fetches a frozen trunk's weights
+        with torch.no_grad():  # fetches a frozen trunk's weights
+            step(frame, dt, next_id, [list(table.values()) for table in tables.values()])
         torch.onnx.export(
             step,
             (frame, dt, next_id, some),
             scratch,
             input_names=["frame", "dt", *names],
             output_names=["ids", "boxes", "scores", "labels", *(f"next_{name}" for name in names)],
-            dynamic_shapes=(None, None, None, [rows] * len(some)),
+            dynamic_shapes=(None, None, None, rows),
             external_data=False,
             verbose=False,
         )

@@ -36,7 +36,9 @@ def encoder_digest(tracker: Tracker) -> str:
     with fast_precision(network.device):
         on_bytes = may_use_bytes(network.device)
         arithmetic = network.device.type, active_dtype(network.device), on_bytes, on_bytes and config.int8
-    parts = module_digests("model.variants.assembly", "model.variants.key_frames", "backends.byte_layers")
+    parts = module_digests(
+        "model.variants.assembly", "model.variants.key_frames", "model.variants.camera", "backends.byte_layers"
+    )
     whole = module_digests("tracking.tracker")
     code = [
         whole[name] for name in (*parts, "model.network", "tracking.frame_step", "tracking.tracker") if name != "config"
@@ -44,7 +46,7 @@ def encoder_digest(tracker: Tracker) -> str:
     used = (tensor for name, tensor in network.state_dict().items() if name.startswith(FEATURE_PARTS))
     weights = (tensor.cpu().flatten().view(torch.uint8).numpy() for tensor in used)
     settings = model if model.encoder_layers else (model.trunk, model.neck), config.image_size, config.size_multiple
-    return digest(code, settings, arithmetic, torch.__version__, torch.get_num_threads(), *weights)
+    return digest(code, settings, config.limit_area, arithmetic, torch.__version__, torch.get_num_threads(), *weights)
 
 
 class FrameFacts(NamedTuple):
@@ -79,7 +81,8 @@ def _read(path: Path, device: torch.device) -> Features | None:
     with suppress(OSError):
         os.utime(path)  # recently used
     shapes = [(height, width) for height, width in header["shapes"]]
-    return Features(tensors["memory"].to(device, copy=True), shapes, tuple(header["image_size"]))
+    memory, picture = (tensors[name].to(device, copy=True) for name in ("memory", "picture"))
+    return Features(memory, shapes, tuple(header["image_size"]), picture=picture)
 
 # %% ../../nbs/tracking/10_feature_cache.ipynb #1381468f
 _KEEP_FREE = 10**9  # bytes of the disk
@@ -168,7 +171,9 @@ class FeatureCache:
             self.folder.mkdir(parents=True, exist_ok=True)
             found = [(entry.stat(), entry) for entry in self.folder.glob("*.features")]  # half-written ones too
             self._stored = {entry: stat.st_size for stat, entry in sorted(found, key=lambda pair: pair[0].st_mtime)}
-        size = features.memory.nbytes + 1024  # with room for the header
+        assert features.picture is not None
+        tensors = {"memory": features.memory, "picture": features.picture}
+        size = sum(tensor.nbytes for tensor in tensors.values()) + 1024  # with room for the header
         room = min(self.max_bytes - sum(self._stored.values()), shutil.disk_usage(self.folder).free - _KEEP_FREE)
         while room < size:
             oldest = next((entry for entry in self._stored if entry not in self._in_use), None)
@@ -176,5 +181,5 @@ class FeatureCache:
                 return
             oldest.unlink(missing_ok=True)
             room += self._stored.pop(oldest)
-        write_tensors(path, {"memory": features.memory}, {"shapes": features.shapes, "image_size": features.image_size})
+        write_tensors(path, tensors, {"shapes": features.shapes, "image_size": features.image_size})
         self._stored[path] = size

@@ -28,7 +28,7 @@ from ..model.network import Network
 from ..model.queries import Predictions
 from ..model.trunk import Features
 from ..model.variants.key_frames import Reusing, Schedule, thumbnail
-from .frame_step import follow, report, resize
+from .frame_step import Past, follow_and_remember, report, resize, with_picture
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -113,6 +113,7 @@ class Tracker:
     def reset(self) -> None:
         "Forget all tracks."
         self.state, self._next_id = self.network.no_tracks(self.guidance.motion), torch.tensor(1)
+        self._past = Past.before(self.state)
         self.predictions: Predictions | None = None  # what each query said of the latest frame
         self._rng = torch.Generator().manual_seed(0)
         self._before: Features | None = None
@@ -143,17 +144,19 @@ class Tracker:
         "The features of `image`, which may borrow from those `before`. Several threads may call this at once."
         network, config = self.network, self.config
         with sharing_cores(config.fit(image.shape[2], image.shape[3])), fast_precision(network.device):
-            resized = resize(image, config).to(network.device)
+            on_cpu = resize(image, config)
+            resized = on_cpu.to(network.device)
             with self._on_bytes if config.int8 and may_use_bytes(network.device) else nullcontext():
-                return Reusing(network)(network, resized, before) if config.reuse else network.encode(resized, before)
+                found = Reusing(network)(network, resized, before) if config.reuse else network.encode(resized, before)
+        return with_picture(found, on_cpu)
 
     @torch.inference_mode()
     def step(self, features: Features, frame_size: tuple[int, int], timestamp: float | None = None) -> Tracks:
         "The other half: advance the tracks. `frame_size` is the original height and width."
         network, dt = self.network, self._frames_until(timestamp)
         with sharing_cores(features.image_size), fast_precision(network.device):
-            self.state, self._next_id, self.predictions = follow(
-                network, self.guidance, self.config, features, self.state, self._next_id, dt, self._rng
+            self.state, self._next_id, self._past, self.predictions = follow_and_remember(
+                network, self.guidance, self.config, features, (self.state, self._next_id, self._past), dt, self._rng
             )
         if len(self.state) > MAX_TRACKS:
             raise InputError(f"{len(self.state)} tracks are past the limit of {MAX_TRACKS}; raise `detect` or `keep`")

@@ -33,6 +33,7 @@ from mqsmot.model.variants.bases import (
     TwoStage,
     Unscaled,
 )
+from .identities import IdentityHead
 from .lite import CueEncoding, NeighbourLayer, RelativeGeometry, distinct_scores
 from .other_trackers import CascadedMask, QueryInteraction, TwoFrames
 from .trunks import TRUNKS, PyramidNeck
@@ -57,6 +58,7 @@ class Parts:
     base: Callable[[ModelConfig, Heads], nn.Module] = MixedQuerySelection
     decoder: DecoderParts = DecoderParts()
     interaction: Callable[[ModelConfig], nn.Module] = Unchanged
+    identities: type[IdentityHead] | None = None
 
 # %% ../../../nbs/model/variants/05_assembly.ipynb #e45b33e2
 def geometry_of(config: ModelConfig) -> Geometry:
@@ -109,4 +111,5 @@ def parts_for(config: ModelConfig) -> Parts:
         base=_base,
         decoder=_decoder(config, geometry, original_dino),
         interaction=QueryInteraction if config.interaction else Unchanged,
+        identities=IdentityHead if config.identity_head else None,
     )

@@ -200,7 +200,7 @@ def fit(head: IdentityHead, cases: Cases, steps: int, rng: torch.Generator) -> f
 def teach(
     head: IdentityHead, reels: list[Reel], wait: float, rounds: int = 5, steps: int = 2000, seed: int = 0
 ) -> list[dict[str, float]]:
-    "Rehearse and fit in turn, for people who are remembered for `wait` seconds. Returns a line of facts for each round."
+    "Rehearse and fit in turn, with people remembered for `wait` seconds. Returns the facts of each round."
     rng, torch_rng = np.random.default_rng(seed), torch.Generator().manual_seed(seed)
     gathered, facts = list[Cases](), []
     for done in range(rounds):

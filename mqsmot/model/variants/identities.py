@@ -189,7 +189,7 @@ def clues(seen: Sightings, roster: Roster, seconds: Tensor, aspect: float) -> Te
 
 # %% ../../../nbs/model/variants/08_identities.ipynb #fa14bb38
 class IdentityHead(nn.Module):
-    "Scores pairs of a track and an entry. It learns apart from the rest of the network, whose training leaves it alone."
+    "Scores pairs of a track and an entry. It learns apart; training the rest of the network leaves it alone."
 
     mean: Tensor
     deviation: Tensor

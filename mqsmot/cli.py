@@ -6,6 +6,7 @@
 __all__ = ['build_parser', 'main']
 
 # %% ../nbs/06_cli.ipynb #9494f84f
+import gc
 import json
 import logging
 import os
@@ -23,6 +24,17 @@ from typing import Any
 from .files import InputError, claim, need
 
 # %% ../nbs/06_cli.ipynb #dcbf3762
+@contextmanager
+def _importing() -> Iterator[None]:
+    "PyTorch's modules are very many objects, which all stay. Spare the collector its searches, now and at exit."
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _track(args: Namespace) -> None:
     from mqsmot.data.sequences import find_sequences
     from mqsmot.tracking.footage import find_footage, protect_inputs
@@ -32,9 +44,10 @@ def _track(args: Namespace) -> None:
     found = [footage.paced(args.stride, args.fps) for footage in find_footage(args.source, args.half)]
     archive = [args.out / f"{args.submission}.zip"] if args.submission else []
     with claim(*protect_inputs(found, args.out, args.video), *archive):  # bad input fails before PyTorch loads
-        from mqsmot.config import parse_settings
-        from mqsmot.tracking.to_files import server_names, track_footage, write_submission
-        from mqsmot.tracking.tracker import Tracker
+        with _importing():
+            from mqsmot.config import parse_settings
+            from mqsmot.tracking.to_files import server_names, track_footage, write_submission
+            from mqsmot.tracking.tracker import Tracker
 
         if args.submission:
             server_names(args.submission, sequences := find_sequences(args.source, labels_only=True))
@@ -229,7 +242,7 @@ def build_parser() -> ArgumentParser:
     option("--height", type=int, default=1080, help="default: 1080")
 
     option = command("bench", _bench, "time the tracker and its parts beside their peers")
-    option("--only", nargs="+", choices=("track", "tune", "operator", "frame", "step"), help="default: all")
+    option("--only", nargs="+", choices=("track", "command", "tune", "operator", "frame", "step"), help="default: all")
     option("--video", type=Path, help="default: the demo clip, enlarged to 1080p")
     option("--rounds", type=int, default=3, choices=range(1, 100), metavar="N", help="timed rounds (default: 3)")
     option("--json", action="store_true", help="print the table as JSON")

@@ -9,7 +9,7 @@ from mqsmot.cli import main
 from mqsmot.data.demo import DEMO_CLIP
 from mqsmot.data.video import Video
 from mqsmot.evaluation.peers import DetrWithOcSort
-from mqsmot.measurements.bench import compare_tuning, demo_in_1080p
+from mqsmot.measurements.bench import compare_command, compare_tuning, demo_in_1080p
 from mqsmot.measurements.thesis_speed import TIMED, compare_frame, compare_step
 from mqsmot.measurements.timing import at_size
 
@@ -31,6 +31,12 @@ def test_tracking_and_tuning(tmp_path, capsys):
         row["other"] / row["ours"], abs=0.01
     )
     assert compare_tuning(video, trials=2)[0].against == "2 runs of track"
+
+
+def test_the_whole_command(tmp_path):
+    rows = compare_command(demo_in_1080p(tmp_path / "short.mp4", frames=2), rounds=1)
+    assert [row.against for row in rows] == ["DETR-R50's forward pass", "the same pass", "one thread", "one thread"]
+    assert all(row.ours > 0 and row.other > 0 for row in rows)
 
 
 @pytest.mark.parametrize("compare", [compare_frame, compare_step])

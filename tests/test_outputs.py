@@ -13,13 +13,16 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 from test_cli import run
 from test_video import encode
 
 from mqsmot.data.labels import read_mot
 from mqsmot.data.scenes import generate_scene, write_sequence
-from mqsmot.data.sequences import find_sequences
+from mqsmot.data.sequences import _search, find_sequences
 from mqsmot.files import MARKS, InputError, OutputError, atomic, claim, is_own
+from mqsmot.lab.laboratory import Lab
+from mqsmot.lab.tasks import Task
 from mqsmot.model.checkpoints import load_network, read_tensors, save_network
 from mqsmot.model.network import Network
 from mqsmot.presets import TOY
@@ -245,12 +248,54 @@ def test_no_weights_stay_mapped(eager):
     assert tensors and str(eager) not in Path("/proc/self/maps").read_text()
 
 
+def draw(out, name="figure-2.1"):
+    "Make a figure and the table of its values, as an experiment does."
+    Lab("toy", out=out).figure(name)(lambda: (Figure(figsize=(1, 1)), pd.DataFrame({"row": ["a"], "value": [1]})))
+
+
+@pytest.mark.parametrize("name", ["tables/figure-2.1.csv", "repeats/figure-2.1.csv", "figures/figure-2.1.png"])
+def test_the_lab_replaces_only_its_own(name, tmp_path, monkeypatch):
+    draw(tmp_path)
+    for marks in list(tmp_path.glob(f"*/{MARKS}")):
+        shutil.rmtree(marks)  # as 0.2.0 left it
+    draw(tmp_path)
+    assert [is_own(each) for each in tmp_path.glob("*/[!.]*")] == [True] * 6
+    (path := tmp_path / name).parent.mkdir(exist_ok=True)
+    with path.open("ab") as file:
+        file.write(b"mine")
+    mine = path.read_bytes()
+    monkeypatch.setattr(Lab, "complete", lambda *_: pytest.fail("the work began"))
+    with pytest.raises(OutputError, match=f"overwrite .*{name}"):
+        Lab("toy", out=tmp_path).figure("figure-2.1")(lambda: pytest.fail("the work began"))
+    with pytest.raises(SystemExit, match=f"overwrite .*{name}"):
+        run("reproduce", "figure-2.1", "--scale", "toy", "--out", tmp_path)
+    assert path.read_bytes() == mine
+
+
+def test_the_user_s_plot_is_not_taken_for_the_lab_s(tmp_path):
+    (tmp_path / "figures").mkdir()
+    for suffix in "png", "pdf":
+        Figure().savefig(tmp_path / f"figures/figure-2.1.{suffix}")
+    with pytest.raises(OutputError, match="would overwrite"):
+        draw(tmp_path)
+
+
+def test_one_reproduce_at_a_time_and_one_worker_for_each_run(tmp_path):
+    with other_writer(tmp_path / "README.md"), pytest.raises(SystemExit, match="another mqsmot is writing"):
+        run("reproduce", "table-4.3", "--scale", "toy", "--out", tmp_path)
+    lab = Lab("toy", out=tmp_path)
+    task = Task(lab.archive, lab.run_of("table-5.5", "MQS"))
+    with other_writer(lab.archive.work(task.job)), pytest.raises(OutputError, match="another mqsmot is writing"):
+        task()
+
+
 class Household:
     "A folder tree in which a user and mqsmot take turns at random."
 
     FOLDERS = [".", "raw", "out", "raw/out", "scene", "scene/gt", "scene/img1"]
     NAMES = ["walk.txt", "walk.mp4", "walk.partial.txt", "walk.partial.mp4", "gt.txt", "scene.txt", "curves.png"]
-    NAMES += ["run.json", "weights.safetensors", "state.safetensors", "tuned.safetensors", "a.onnx", "mot20.zip"]
+    NAMES += ["run.json", "weights.safetensors", "state.safetensors", "tuned.safetensors", "a.onnx"]
+    NAMES += ["tables/figure-2.1.md", "figures/figure-2.1.png"]
 
     def __init__(self, seed, commands):
         self.choose, self.commands, self.ended = random.Random(seed).choice, commands, Counter()
@@ -276,7 +321,9 @@ class Household:
             self.put(path, path.read_bytes() + b"\n")
 
     def delete(self):
-        if extras := [path for path in self.files() if path.name in self.NAMES and path != Path("scene/gt/gt.txt")]:
+        if extras := [
+            path for path in self.files() if any(map(path.match, self.NAMES)) and path != Path("scene/gt/gt.txt")
+        ]:
             (path := self.choose(extras)).unlink()
             self.theirs.pop(path, None)
             if path == Path("raw/walk.mp4"):
@@ -287,31 +334,37 @@ class Household:
         if source.exists():
             shutil.rmtree(target, ignore_errors=True)
             shutil.copytree(source, target)
-            kept = {path: data for path, data in self.theirs.items() if path.parent != target}
-            self.theirs = kept | {target / path.name: data for path, data in kept.items() if path.parent == source}
+            kept = {path: data for path, data in self.theirs.items() if target not in path.parents}
+            copied = {target / path.relative_to(source): kept[path] for path in kept if source in path.parents}
+            self.theirs = kept | copied
 
     def command(self):
-        name = self.choose([*COMMANDS, "track", "track", "track"])
-        arguments, _ = self.commands(name, self.choose([*self.FOLDERS, "out", "out"]))
+        name, out = (
+            self.choose([*COMMANDS, "lab", *["track"] * 6]),
+            self.choose([*self.FOLDERS, *["out", "raw", "raw/out"] * 2]),
+        )
+        arguments = [out] if name == "lab" else self.commands(name, out)[0]
         if name == "track":
-            source = self.choose(["raw", "scene", *(path for path in self.files() if path.suffix in (".mp4", ".mov"))])
+            source = self.choose(
+                ["raw", "raw", "scene", *(path for path in self.files() if path.suffix in (".mp4", ".mov"))]
+            )
             arguments = [
                 source,
                 *arguments[1:-1],
                 *self.choose([[], ["--video"], ["--video", "--fill", "--stride", 2]]),
             ]
         try:
-            run(name, *arguments)
+            draw(out) if name == "lab" else run(name, *arguments)
             self.ended["done"] += 1
-        except SystemExit as error:
+        except (SystemExit, InputError) as error:
             self.ended["refused" if "overwrite" in str(error) else "failed"] += 1
         changed = [path for path, data in self.theirs.items() if not path.exists() or path.read_bytes() != data]
         assert not changed, f"{name} {arguments} changed the user's {changed}"
-        with suppress(InputError):
-            for sequence in find_sequences("raw"):
-                origin = Path(sequence.origin).relative_to(Path.cwd())
-                read = [origin] + [origin.with_suffix(".txt")] * (sequence.truth is not None)
-                assert origin.is_dir() or set(read) <= set(self.theirs), f"took a result for the user's {read}"
+        for origin in _search(Path("raw"), set()):
+            assert origin.is_dir() or origin in self.theirs, f"took a result for footage: {origin}"
+            with suppress(InputError):
+                labelled = origin.is_file() and find_sequences(origin)[0].truth is not None
+                assert not labelled or origin.with_suffix(".txt") in self.theirs, f"took a result for labels: {origin}"
 
     def live(self, turns):
         for _ in range(turns):
@@ -321,7 +374,7 @@ class Household:
 @pytest.mark.parametrize("seed", range(2))
 def test_no_file_of_the_user_s_ever_changes(seed, commands):
     household = Household(seed, commands)
-    household.live(60)
+    household.live(50)
     assert household.ended["done"] > 10 and household.ended["refused"] > 0
 
 

@@ -13,6 +13,7 @@ from zipfile import ZipFile
 
 import pandas as pd
 import pytest
+import submitit
 from test_cli import run
 
 from mqsmot.data.scenes import generate_scene, write_sequence
@@ -23,7 +24,7 @@ from mqsmot.lab.records import COMMITTED, Archive, read_record
 from mqsmot.lab.runs import Run
 from mqsmot.lab.scales import Scale
 from mqsmot.lab.tables import EXPERIMENTS, catalogue, read_asset
-from mqsmot.lab.tasks import Task
+from mqsmot.lab.tasks import Task, run_on_slurm
 from mqsmot.lab.verdicts import judge
 from mqsmot.measurements.data_sets import submit
 from mqsmot.presets import TOY
@@ -214,6 +215,28 @@ def test_every_claim_finds_its_rows():
     assert all(" against " in each for each in evidence)
 
 
+@pytest.mark.parametrize(
+    ("state", "log", "cause"),
+    [
+        ("OUT_OF_MEMORY", "", "killed it for lack of memory"),
+        ("FAILED", "slurmstepd: error: Detected 1 oom_kill event in StepId=7.0.\n", "killed it for lack of memory"),
+        ("NODE_FAIL", "", "the state NODE_FAIL with no result; see .*7_0_log.err"),
+    ],
+)
+def test_a_job_that_slurm_killed(state, log, cause, tmp_path, monkeypatch):
+    class Killed(submitit.Job):
+        def done(self, force_check=False):
+            return True
+
+    Killed.state, job = state, Killed(tmp_path, "7")
+    job._results_timeout_s = 0
+    job.paths.stderr.write_text(log)
+    monkeypatch.setattr(submitit.AutoExecutor, "submit_array", lambda self, tasks: [job])
+    lab = Lab("toy", out=tmp_path / "out")
+    (said,) = run_on_slurm([Task(lab.archive, lab.run_of("table-5.5", "MQS"))], {"cluster": "local"}).values()
+    assert re.search(cause, said)
+
+
 @pytest.mark.slow
 def test_through_submitit(tmp_path):
     lab = Lab("toy", out=tmp_path, slurm={"cluster": "local", "timeout_min": 5}, **BRIEF)
@@ -229,7 +252,7 @@ def test_the_committed_tables_redraw_from_their_records(tmp_path):
     "After a change to a method, this fails until `mqsmot reproduce all` has been run, with or without the data."
     no_data = {name: value for name, value in os.environ.items() if name != "MQSMOT_DATA"}
     subprocess.run([sys.executable, "-m", "mqsmot", "reproduce", "all", "--out", tmp_path], check=True, env=no_data)
-    texts = ["tables/*", "repeats/*", "figures/*.md"]
+    texts = ["tables/[!.]*", "repeats/[!.]*", "figures/*.md"]
     ours, committed = (
         {path.relative_to(out): path.read_bytes() for pattern in texts for path in out.glob(pattern)}
         for out in (tmp_path, COMMITTED)

@@ -22,14 +22,23 @@ from matplotlib.figure import Figure
 from ..config import Config
 from ..data.labels import read_text
 from ..evaluation.metrics import COMBINED, HEADLINE
-from ..files import InputError
+from ..files import InputError, refuse_foreign
 from .ablations import Changes
 from .datasets import is_present
 from .plots import STYLE, save_figure
 from .records import COMMITTED, HOME, Archive, Measurement, data_of, inputs_of, probes_of
 from .runs import Finished, Run, Trial
 from .scales import Scale
-from .tables import beside_published, catalogue, escape_markdown, heading, write_table, write_text
+from mqsmot.lab.tables import (
+    beside_published,
+    catalogue,
+    claim_result,
+    escape_markdown,
+    heading,
+    is_result,
+    write_table,
+    write_text,
+)
 from .tasks import Task, plan, run_locally, run_on_slurm
 from .verdicts import DOES_NOT_TRACK, report_title
 
@@ -263,7 +272,8 @@ class Lab:
         def make(function: Callable[[], pd.DataFrame]) -> None:
             if self.wants(name):
                 self._used, self._repeats = [], pd.DataFrame()
-                display(Markdown(self._write(function(), name, title or _title(name), note)))
+                with claim_result(self.out, name, figure=False):
+                    display(Markdown(self._write(function(), name, title or _title(name), note)))
 
         return make
 
@@ -275,7 +285,7 @@ class Lab:
         def make(function: Callable[[], Figure | tuple[Figure, pd.DataFrame]]) -> None:
             if self.wants(name):
                 self._used, self._repeats = [], pd.DataFrame()
-                with rc_context(STYLE):
+                with claim_result(self.out, name, figure=True), rc_context(STYLE):
                     figure = function()
                     if isinstance(figure, tuple):
                         figure, values = figure
@@ -293,6 +303,7 @@ class Lab:
             alone = "With one seed, a difference between rows cannot be told from chance."
             sources.append("±: the standard deviation between seeds." if table["HOTA sd"].notna().any() else alone)
         repeats = self.out / "repeats" / f"{name}.csv"
+        refuse_foreign(repeats, is_result)
         repeats.unlink(missing_ok=True)
         if len(self._repeats) and self._repeats["repeat"].nunique() > 1:
             write_text(repeats, self._repeats.to_csv(index=False, lineterminator="\n"))

@@ -21,7 +21,8 @@ from matplotlib.patches import Rectangle
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
-from ..files import atomic
+from ..files import writing
+from .tables import is_result
 
 # %% ../../nbs/lab/09_plots.ipynb #f0f0f871
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY, GREY = (
@@ -64,7 +65,7 @@ def save_figure(figure: Figure, folder: Path, name: str, caption: str) -> Path:
         "png": (round(PIXELS / figure.get_figwidth()), {"Description": caption}),
     }
     for suffix, (dpi, metadata) in kinds.items():
-        with atomic(folder / f"{name}.{suffix}") as scratch:
+        with writing(folder / f"{name}.{suffix}", is_result) as scratch:
             figure.savefig(scratch, dpi=dpi, bbox_inches="tight", metadata=metadata)
     return folder / f"{name}.png"
 

@@ -7,8 +7,8 @@ __all__ = ['log', 'Estimate', 'duration', 'before_and_after', 'reproduce']
 
 # %% ../../nbs/lab/12_reproduce.ipynb #d45ea7a9
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import chdir
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import chdir, contextmanager
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -18,14 +18,14 @@ import pandas as pd
 import papermill
 from traitlets.config import Config as KernelConfig
 
-from ..files import InputError
+from ..files import InputError, atomic, claim
 from ..fingerprints import CHECKOUT, unexported
 from .datasets import missing_sequences
 from .laboratory import Lab, scores_of, with_thresholds
 from .records import COMMITTED, Archive
 from .runs import Run, Trial
 from .scales import of_row
-from .tables import Entry, choose, heading, write_text
+from .tables import Entry, choose, claim_result, heading, is_result
 from .tasks import Task
 from .verdicts import page_of, paired, write_report
 from ..model.network import Network
@@ -112,22 +112,39 @@ def _store_outputs(executed: nbformat.NotebookNode, path: Path) -> None:
         if shown.get(cell.id):
             cell.outputs = shown[cell.id]
     if notebook != nbformat.read(path, 4):
-        write_text(path, nbformat.writes(notebook) + "\n")
+        with atomic(path) as scratch:
+            scratch.write_text(nbformat.writes(notebook) + "\n", encoding="utf-8", newline="\n")
+
+
+def _executed(lab: Lab, notebook: Path) -> Path:
+    return lab.out / "work" / "notebooks" / notebook.name
+
+
+@contextmanager
+def _claim_outputs(lab: Lab, entries: dict[str, Entry]) -> Iterator[None]:
+    "Claim what this process writes. The tables and figures are only tried, since the notebooks will claim them."
+    copies = {_executed(lab, entry.notebook) for entry in entries.values()}
+    with claim(lab.out / "README.md", *copies, unmarked=is_result):
+        for name in (*entries, "effects"):
+            is_figure = "figure" in name or any(lab.out.glob(f"figures/{name}.*"))
+            with claim_result(lab.out, name, is_figure):
+                pass
+        yield
 
 
 def _execute(lab: Lab, entries: dict[str, Entry], parameters: dict[str, Any]) -> list[str]:
-    problems, folder = [], lab.out / "work" / "notebooks"
-    folder.mkdir(parents=True, exist_ok=True)
+    problems = []
     for notebook, group in groupby(entries, lambda name: entries[name].notebook):
-        only, copy, is_committed = list(group), folder / notebook.name, CHECKOUT and lab.out == COMMITTED
+        only, copy, is_committed = list(group), _executed(lab, notebook), CHECKOUT and lab.out == COMMITTED
         log.info("%s: %s", notebook.name, ", ".join(only))
-        try:
-            place = notebook.parent if is_committed else None
-            executed = papermill.execute_notebook(notebook, copy, {**parameters, "only": only}, cwd=place, **_KERNEL)
-            if is_committed:
-                _store_outputs(executed, notebook)
-        except papermill.PapermillExecutionError as error:
-            problems.append(f"{copy}: {error.evalue or error.ename}")
+        place, given = notebook.parent if is_committed else None, {**parameters, "only": only}
+        with atomic(copy) as scratch:
+            try:
+                executed = papermill.execute_notebook(notebook, scratch, given, cwd=place, **_KERNEL)
+                if is_committed:
+                    _store_outputs(executed, notebook)
+            except papermill.PapermillExecutionError as error:
+                problems.append(f"{copy}: {error.evalue or error.ename}")
     return problems
 
 
@@ -160,18 +177,19 @@ def reproduce(
     if dry_run:
         return []
 
-    before = _recorded_scores(lab, tables)
-    try:
-        lab.complete(trials)
-    except InputError as error:
-        problems.append(str(error))
-        entries = {name: entry for name, entry in entries.items() if not lab.plan(tables[name])}
-    for name, after in _recorded_scores(lab, tables).items():
-        if lines := before_and_after(before[name], after):
-            log.info("%s, before and after, with 95%% intervals:\n  %s", heading(name), "\n  ".join(lines))
-    place = {"data": str(lab.scale.root or ""), "out": str(lab.out)}
-    problems += _execute(lab, entries, {"scale": scale, **place, "force": lab.force, "options": options})
-    report = write_report(lab.out, scale)
+    with _claim_outputs(lab, entries):
+        before = _recorded_scores(lab, tables)
+        try:
+            lab.complete(trials)
+        except InputError as error:
+            problems.append(str(error))
+            entries = {name: entry for name, entry in entries.items() if not lab.plan(tables[name])}
+        for name, after in _recorded_scores(lab, tables).items():
+            if lines := before_and_after(before[name], after):
+                log.info("%s, before and after, with 95%% intervals:\n  %s", heading(name), "\n  ".join(lines))
+        place = {"data": str(lab.scale.root or ""), "out": str(lab.out)}
+        problems += _execute(lab, entries, {"scale": scale, **place, "force": lab.force, "options": options})
+        report = write_report(lab.out, scale)
     if problems:
         raise InputError("\n".join(problems))
     pages = [page for name in entries if (page := page_of(name, lab.out))]

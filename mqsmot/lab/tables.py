@@ -5,13 +5,14 @@ screen and LaTeX for a paper."""
 
 # %% auto #0
 __all__ = ['EXPERIMENTS', 'read_asset', 'Entry', 'catalogue', 'choose', 'heading', 'beside_published', 'fold', 'escape_markdown',
-           'to_markdown', 'write_text', 'write_table']
+           'to_markdown', 'is_result', 'claim_result', 'write_text', 'write_table']
 
 # %% ../../nbs/lab/08_tables.ipynb #3e70de08
 import csv
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
@@ -20,7 +21,7 @@ from typing import Any, NamedTuple
 import pandas as pd
 from tabulate import tabulate
 
-from ..files import InputError, atomic
+from ..files import InputError, claim, refuse_foreign, writing
 from ..fingerprints import CHECKOUT, PACKAGE
 
 # %% ../../nbs/lab/08_tables.ipynb #7c09e9ef
@@ -143,9 +144,27 @@ def _to_csv(table: pd.DataFrame) -> str:
     return str(inert.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n"))
 
 
+def is_result(path: Path) -> bool:
+    "Whether a file without a mark looks as the lab writes it, like those of 0.2.0."
+    if path.suffix in (".png", ".pdf"):  # our figures come in pairs, and only ours have no date
+        pdf = path.with_suffix(".pdf")
+        return b"Matplotlib" in path.read_bytes() and pdf.is_file() and b"/CreationDate" not in pdf.read_bytes()
+    signs = rb'^# Results at `|^(###|% needs).*Scale: |^[^\n]*("scale"|,repeat,)|^{.*"papermill"'
+    return bool(re.search(signs, path.read_bytes(), re.DOTALL))
+
+
+def claim_result(out: Path, name: str, figure: bool) -> AbstractContextManager[None]:
+    "Be the only writer of the table or `figure` called `name`, in files none of which is the user's."
+    table = [out / "tables" / f"{name}.{suffix}" for suffix in ("csv", "md", "tex")]
+    picture = [out / "figures" / f"{name}.{suffix}" for suffix in ("png", "pdf", "md")] if figure else []
+    for path in *table, out / "repeats" / f"{name}.csv":  # which a figure may have too
+        refuse_foreign(path, is_result)
+    return claim(*(picture or table), unmarked=is_result)
+
+
 def write_text(path: Path, text: str) -> None:
     "Write the same bytes on every system."
-    with atomic(path) as scratch:
+    with writing(path, is_result) as scratch:
         scratch.write_text(text, encoding="utf-8", newline="\n")
 
 

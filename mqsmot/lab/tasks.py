@@ -7,6 +7,7 @@ __all__ = ['Task', 'plan', 'run_locally', 'run_on_slurm']
 
 # %% ../../nbs/lab/07_tasks.ipynb #c3f6df14
 import os
+import re
 import signal
 import time
 import traceback
@@ -24,9 +25,10 @@ from typing import Any
 
 import submitit
 import torch
+from submitit.core.utils import FailedJobError
 from tqdm.auto import tqdm
 
-from ..files import InputError
+from ..files import InputError, claim
 from ..fingerprints import file_digest
 from .datasets import is_present
 from .records import Archive, Job, Measurement, Record, data_of, inputs_of, probes_of, write_record
@@ -46,6 +48,10 @@ class Task:
     threads: int = 0  # 0 is all
 
     def __call__(self) -> None:
+        with claim(self.archive.work(self.job), in_place=True):  # a cluster's job can outlive the command that sent it
+            self._work()
+
+    def _work(self) -> None:
         archive, job, folder = self.archive, self.job, self.archive.work(self.job)
         torch.set_num_threads(self.threads or torch.get_num_threads())
         if folder.exists() and (self.afresh or not archive.is_begun(job)):
@@ -204,6 +210,15 @@ def run_locally(tasks: list[Task], count: int) -> dict[str, str]:
     return {name: str(error) or repr(error) for name, future in futures.items() if (error := future.exception())}
 
 # %% ../../nbs/lab/07_tasks.ipynb #ef637589
+def _cause(job: submitit.Job[None], failure: Exception) -> str:
+    "Why `job` failed. One that Slurm has killed leaves no traceback, only a state and a line in its log."
+    if isinstance(failure, FailedJobError):
+        return str(failure).split("\n-----")[-2:][0].strip().splitlines()[-1]
+    if re.search("OUT_OF_ME|oom.kill|Exceeded job memory", f"{job.state} {job.stderr()}"):
+        return "Slurm killed it for lack of memory; ask for more, as in --slurm mem_gb=64"
+    return f"it ended in the state {job.state} with no result; see {job.paths.stderr}"
+
+
 def run_on_slurm(tasks: list[Task], settings: Mapping[str, Any]) -> dict[str, str]:
     "Submit `tasks` with submitit's `settings`, such as `slurm_partition` and `timeout_min`, and wait for them."
     settings, errors = dict(settings), dict[str, str]()
@@ -219,6 +234,6 @@ def run_on_slurm(tasks: list[Task], settings: Mapping[str, Any]) -> dict[str, st
             return errors | {task.job.name: "it needs a run that failed" for task in tasks}
         for task, job in zip(wave, tqdm(executor.submit_array(wave), unit="run", leave=False), strict=True):
             if failure := job.exception():
-                errors[task.job.name] = str(failure).split("\n-----")[-2:][0].strip().splitlines()[-1]
+                errors[task.job.name] = _cause(job, failure)
         tasks = [task for task in tasks if task not in wave]
     return errors

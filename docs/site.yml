@@ -24,6 +24,8 @@ website:
       - text: Start here
         href: index.md
       - the reading path
+      - text: Map of the two texts
+        href: docs/map.md
       - section: Guides
         contents: [nbs/guides/]
       - section: Course

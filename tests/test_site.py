@@ -9,12 +9,13 @@ import nbformat
 import pytest
 import yaml
 from build_site import NOTEBOOKS, lay_out, name
-from pages import COURSE, INDEX, ROOT, prose, reading_path, targets
+from pages import COURSE, INDEX, ROOT, prose, reading_path, sections, targets
 from readme import readme
 from slides import classes, lesson
 
 PATH = [notebook for step in reading_path() for notebook in step]
 GUIDES = sorted(ROOT.glob("nbs/guides/*.ipynb"))
+MAP = ROOT / "docs/map.md"
 PROVIDERS = packages_distributions()
 
 
@@ -25,6 +26,44 @@ def test_the_readme_is_current():
 def test_the_front_page_names_every_guide_and_page():
     pages = {*GUIDES, *ROOT.glob("docs/*.md")}
     assert pages - set(targets(prose(INDEX), INDEX)) == set()
+
+
+def test_each_lesson_ends_with_links_to_its_neighbours():
+    for place, notebook in enumerate(PATH):
+        linked = [page for page in targets(prose(notebook).splitlines()[-1], notebook) if page != INDEX]
+        assert linked == [*PATH[:place][-1:], *PATH[place + 1 :][:1]], notebook.name
+
+
+def rows(heading):
+    "Each number in a table of the map, with the rest of its row."
+    return dict(re.findall(r"^\| (?:§|Eq\. )(\S+) \|(.*)", sections(MAP)[heading], re.MULTILINE))
+
+
+def numbered(counts):
+    "The numbers of the parts of each key."
+    return {f"{parent}.{part}".lstrip(".") for parent, count in counts.items() for part in range(1, count + 1)}
+
+
+def test_the_map_has_every_section_and_equation():
+    chapters = {"": 6, "2": 5, "3": 4, "4": 3, "5": 3}
+    subsections = {"2.1": 2, "2.2": 1, "2.3": 2, "2.4": 5, "2.5": 4, "3.3": 3, "4.3": 3, "5.2": 7}
+    for heading, numbers in {
+        "The thesis's sections": {*numbered(chapters | subsections), *"ABCD"},
+        "The thesis's equations": numbered({"2": 27, "3": 8}),
+        "The paper's sections": numbered({"": 5, "2": 3, "3": 5, "4": 4}),
+        "The paper's equations": numbered({"": 5}),
+    }.items():
+        assert {number for number, row in rows(heading).items() if targets(row, MAP)} == numbers
+    assert [page for page in targets(prose(MAP), MAP) if not page.exists()] == []
+
+
+def test_the_notebook_of_an_equation_names_it_and_writes_it_out():
+    for number, row in (rows("The thesis's equations") | rows("The paper's equations")).items():
+        text = " ".join(prose(*targets(row, MAP)).split())
+        assert re.search(rf"Eq\. {re.escape(number)}(?!\.?\d)", text), f"a search would not find Eq. {number}"
+        written = re.escape([number, *re.findall(r"as Meier's Eq\. (\S+)", row)][-1])
+        tagged, inline = rf"\\tag\{{(from )?{written}\}}", rf"\$[^$]+=[^$]+\$ \(Eq\. {written}\)"
+        assert re.search(f"{tagged}|{inline}", text), f"Eq. {number} is not written out"
 
 
 @pytest.mark.parametrize("guide", GUIDES, ids=lambda path: path.stem)

@@ -149,6 +149,7 @@ def test_a_result_that_leaves_frames_out(evaluate, frames, cause):
 
 def test_a_poor_tracker_is_scored(evaluate, caplog):
     truth = walkers(1, 1, frames=range(1, 31))
+    assert evaluate(walkers(1, 1), walkers(1, 1, frames=range(4, 11)))["CLR_FN"] == 6
     assert evaluate(truth, walkers(1, frames=[3, 9, 27]), 30)["CLR_TP"] == 3
     assert evaluate(truth, truth.assign(left=truth["left"] + 8), 30)["MOTA"] == 100
     assert evaluate(truth, walkers(1, frames=range(1, 10)), 30)["CLR_TP"] == 9 and "10 to 30" in caplog.text

@@ -52,7 +52,8 @@ def left_out(sequence: MotSequence, tracks: pd.DataFrame) -> LeftOut | None:
     halves = {sequence.numbers[middle - 1]: "train", count - middle: "val"}
     if steady and tail and last in halves:
         return LeftOut(frames, f"it is as long as one half; did you mean --half {halves[last]}?")
-    abrupt = head and found.iloc[0] > 1 or tail and found.iloc[-1] > 1
+    late = head and found.iloc[0] > 1 and first - true.min() >= 5  # many trackers wait a few frames to confirm a track
+    abrupt = late or tail and found.iloc[-1] > 1
     return LeftOut(frames, "was tracking interrupted, or was only a part of the video tracked?", steady and abrupt)
 
 # %% ../../nbs/evaluation/09_mismatches.ipynb #d7862f88

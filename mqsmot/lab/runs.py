@@ -38,6 +38,7 @@ from ..tracking.tracker import Tracker
 from ..training.loop import train
 from ..training.optimiser import seed_everything
 from ..training.run_folder import Record
+from ..training.start import starts_from_detector
 
 # %% ../../nbs/lab/03_runs.ipynb #ff9938bb
 CACHE = FeatureCache()  # one for the process, which then reads each frame only once
@@ -71,7 +72,7 @@ class Run:
     @property
     def starts_published(self) -> bool:
         "Whether it starts from a published COCO detector."
-        return self.config.model.trunk == "resnet50" and self.config.training.detector != "random"
+        return starts_from_detector(self.config)
 
 
 @dataclass(frozen=True)

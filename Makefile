@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt
 
-.PHONY: demo lab docs test test-slow export constraints
+.PHONY: demo lab docs test test-slow gpu-check export constraints
 
 demo: .venv/has-mqsmot  ## track the bundled clip into runs/demo, then train and write one table at toy scale
 	$(BIN)/mqsmot track mqsmot/assets/demo.mp4 --out runs/demo --video
@@ -26,6 +26,10 @@ test: .venv/has-tools  ## lint, types, the notebooks' own checks, and tests/ (wh
 
 test-slow: .venv/has-tools  ## guides, experiments, packaging, full-size models, and real data if $MQSMOT_DATA is set
 	$(BIN)/pytest -m slow
+
+gpu-check: .venv/has-tools  ## on a machine with a GPU: all that takes another path there, with a line for each check
+	$(BIN)/python -c "import torch; print(torch.__version__, torch.cuda.get_device_name(), 'x', torch.cuda.device_count())"
+	$(BIN)/pytest -v -rsP --durations=5 tests/test_gpu.py tests/test_operator_cuda.py
 
 export: .venv/has-tools  ## after editing a notebook: format it, clean it, and write mqsmot/ and README.md
 	$(BIN)/ruff format .

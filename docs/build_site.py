@@ -15,7 +15,7 @@ from nbdev.processors import populate_language, strip_ansi
 from pages import INDEX, ROOT, prose, reading_path, relink
 from slides import FOLDER, classes, deck
 
-PAGES = ["CHANGELOG.md", "docs/*.md", "mqsmot/assets/*.md", "results/README.md", "results/tables/*.md"]
+PAGES = ["CHANGELOG.md", "docs/*.md", "mqsmot/assets/*.md", "results/README.md", "results/*/*.md"]
 FILES = ["docs/*.jpg", "docs/*.svg", "docs/*.scss", "results/*.toml", "results/figures/*.png"]
 NOTEBOOKS = sorted(path for path in ROOT.glob("nbs/**/*.ipynb") if path != INDEX and path.parent.name[0] != ".")
 

@@ -25,7 +25,7 @@ from ..data.sequences import MotSequence
 from ..evaluation.errors import close_up, find_switches, verdicts
 from ..evaluation.metrics import COMBINED, HEADLINE, score
 from ..evaluation.tuning import TUNED, search
-from ..evaluation.validation import evaluate, run_through, to_table
+from ..evaluation.validation import evaluate, track_all
 from ..fingerprints import PACKAGE, digest
 from .ablations import Row
 from .datasets import Data, load
@@ -34,7 +34,7 @@ from ..model.network import FEATURE_PARTS, OPTIONAL_PARTS, Network
 from ..model.queries import Kind
 from ..model.shadows import track_answers
 from ..tracking.feature_cache import FeatureCache
-from ..tracking.tracker import Tracker
+from ..tracking.tracker import Tracker, Tracks
 from ..training.loop import train
 from ..training.optimiser import seed_everything
 from ..training.run_folder import Record
@@ -71,7 +71,6 @@ class Run:
 
     @property
     def starts_published(self) -> bool:
-        "Whether it starts from a published COCO detector."
         return starts_from_detector(self.config)
 
 
@@ -194,26 +193,35 @@ class Finished:
         self.show_switches().savefig(picture := BytesIO(), format="jpeg")
         return picture.getvalue()
 
-# %% ../../nbs/lab/03_runs.ipynb #f056cced
+# %% ../../nbs/lab/03_runs.ipynb #0808af23
 def _tune(trial: Trial, folder: Path) -> dict[str, Any]:
     tried = search(Finished(trial, folder).tracker(), load(trial.run.data).validate, CACHE, trial.tuning, seed=0)
     best = max(tried.fillna(-1).to_dict("records"), key=lambda each: each["HOTA"])
     return {f"tracking.{name}": best[name] for name in TUNED}
 
 
+class _CountingTracker(Tracker):
+    "Counts which query of a pair continues each track."
+
+    def __init__(self, network: Network):
+        super().__init__(network)
+        self.answers = Counter[str]()
+
+    def step(self, *args: Any, **kwargs: Any) -> Tracks:
+        tracks = super().step(*args, **kwargs)
+        if self.guidance.entry == "shadow" and self.predictions is not None:
+            winners = self.predictions[track_answers(self.predictions)]
+            kept = winners.kind[winners.scores > self.config.keep]
+            self.answers.update(Kind(kind).name.lower() for kind in kept.tolist())
+        return tracks
+
+
 def make_trial(trial: Trial, folder: Path) -> dict[str, Any]:
     "Track and score with the weights in `folder`. The tracks are written to `folder/tracks/<name>/`."
     finished = Finished(trial, folder, _tune(trial, folder) if trial.tuning else {})
-    tracker, tracks, answers = finished.tracker(), {}, Counter[str]()
-    for name, sequence in finished.sequences.items():
-        frames = []
-        for found in run_through(tracker, sequence, trial.run.cache):
-            frames.append(found)
-            if tracker.guidance.entry == "shadow" and tracker.predictions is not None:
-                winners = tracker.predictions[track_answers(tracker.predictions)]
-                kept = winners.kind[winners.scores > tracker.config.keep]
-                answers.update(Kind(kind).name.lower() for kind in kept.tolist())
-        tracks[name] = to_table(frames)
-        write_mot(tracks[name], finished.track_file(name))
-    scores = score(finished.sequences.values(), tracks).round(3).to_dict("index")
-    return {"scores": scores, "tuned": finished.tuned, "answers": dict(answers)}
+    tracker, sequences = _CountingTracker(finished.tracker().network), load(trial.run.data).validate
+    tracks = track_all(tracker, sequences, trial.run.cache)
+    for name, table in tracks.items():
+        write_mot(table, finished.track_file(name))
+    scores = score(sequences, tracks).round(3).to_dict("index")
+    return {"scores": scores, "tuned": finished.tuned, "answers": dict(tracker.answers)}

@@ -128,10 +128,8 @@ def effects_figure(judged: _Judged) -> Figure:
     _show_effects(top, scores, "difference, in points")
     _show_effects(bottom, others, "difference, in per cent of the larger value")
     top.axvspan(-1, 1, color="#eeeeee", zorder=0)
-    top.set_xscale("symlog", linthresh=10, linscale=3)
-    ticks = [
-        tick for tick in (-50, -20, -10, -5, -1, 0, 1, 5, 10, 20, 50) if top.get_xlim()[0] < tick < top.get_xlim()[1]
-    ]
+    top.set_xscale("symlog", linthresh=10, linscale=2)
+    ticks = [tick for tick in (-50, -10, -5, -1, 0, 1, 5, 10, 50) if top.get_xlim()[0] < tick < top.get_xlim()[1]]
     top.set_xticks(ticks, map(str, ticks))
     key = [top.plot([], "o", color=colour, label=verdict)[0] for verdict, colour in _COLOURS.items()]
     key += top.plot([], "o", color=GREY, mfc="white", label="no repeats") + top.plot([], "kD", ms=4, label="published")
@@ -142,13 +140,13 @@ def effects_figure(judged: _Judged) -> Figure:
 _SET_UP = {
     "toy": ["Tiny models on generated scenes. They show that each experiment runs, and say little about real video."],
     "laptop": [
-        "**Another network.** Every row has `lite`'s relative geometry, dense proposals and cues, on a frozen "
+        "**Another network.** The rows have `lite`'s relative geometry, dense proposals and cues, on a frozen "
         "trunk and neck, and trains with Muon. The thesis has absolute anchors, one proposal for each person, "
         "learned content and an encoder that trains. So no row here has the thesis's MQS itself.",
         "**An inherited decoder.** In place of a COCO detector, each DETR base gets the same short warm-up, "
         "starting from the decoder layers of release 0.2.0's weights. These had learned from COCO and MOT17's "
         "first halves under MQS and with denoising, which favours MQS and leaves denoising less to add.",
-        "**Short training.** A row trains for 100 to 240 steps of two clips; the thesis trains on some thousand "
+        "**Short training.** A row trains for 100 to 240 steps of two clips; the thesis trains on hundreds of "
         "times as many clips. A TPM gets no more than that, so its rows test shadow queries more than prediction.",
         "**Less data.** Each table names its sequences. DanceTrack and SportsMOT are figures drawn along the real "
         "trajectories unless their frames are at hand. The long tables with one seed score only the start of each "

@@ -196,6 +196,7 @@ def writing(path: Path, unmarked: Callable[[Path], bool] | None = None) -> Itera
 def growing(path: Path) -> Iterator[Callable[[str], None]]:
     "Yield a function that appends text to a new output. An earlier file at `path` stays until its first call."
     so_far = hashlib.sha256()
+    size: int | None = None
 
     def append(text: str) -> None:
         nonlocal size
@@ -216,7 +217,6 @@ def growing(path: Path) -> Iterator[Callable[[str], None]]:
                 raise
             size += len(data)
 
-    size: int | None = None
     with claim(path):
         yield append
 

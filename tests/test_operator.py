@@ -205,7 +205,7 @@ def test_kernels_are_kept_when_the_package_cannot_be_written_to(tmp_path):
     package = shutil.copytree(
         Path(mqsmot.__file__).parent, tmp_path / "mqsmot", ignore=shutil.ignore_patterns("__pycache__", "assets")
     )
-    blocked = package / "model" / "__pycache__"
+    blocked = package / "backends" / "__pycache__"
     blocked.touch()  # a file in the folder's place stops even root, whom permissions do not
 
     def cache_hits(folder):

@@ -124,7 +124,7 @@ class Tracker:
     def update(self, frame: Picture | Frame, timestamp: float | None = None) -> Tracks:
         "Track the next RGB `frame`. Without a `timestamp` in seconds, frames are taken to come at `frame_rate`."
         if isinstance(frame, Frame):  # an item of a `Video`
-            frame, timestamp = frame.image, frame.timestamp if timestamp is None else timestamp
+            return self.update(frame.image, frame.timestamp if timestamp is None else timestamp)
         pixels = _as_array(frame)
         self._bits = max(self._bits, bit_depth(pixels))
         image, previous = as_tensor(pixels, self._bits), self._timestamp

@@ -1,4 +1,4 @@
-"""Motion models, their noise, their made-up histories and their benchmark."""
+"""Motion models, their noise, their made-up histories, their benchmark and their training with the tracker."""
 
 import numpy as np
 import pandas as pd
@@ -7,16 +7,21 @@ import torch
 from torch.testing import assert_close
 
 from mqsmot.boxes import refine_relative, relative_error
+from mqsmot.data.clips import Clips
 from mqsmot.data.scenes import generate_scene
 from mqsmot.files import InputError
 from mqsmot.lab.datasets import Data
 from mqsmot.measurements.motion import METHODS, Plan, contest
+from mqsmot.model.network import Network
+from mqsmot.model.queries import NOBODY
 from mqsmot.motion.base import StayInPlace
 from mqsmot.motion.fitting import Task, fit_filter, fit_kalman, trajectories_of
 from mqsmot.motion.histories import pseudo_history
 from mqsmot.motion.kalman import KalmanFilter
 from mqsmot.motion.noise import FittedNoise, GaussianNoise
 from mqsmot.motion.tpm import SEEN, TrajectoryPredictor, features, prediction_loss
+from mqsmot.presets import TOY
+from mqsmot.training.step import Slot, Turn, play
 
 both_variants = pytest.mark.parametrize("relative", [False, True])
 
@@ -286,3 +291,54 @@ def test_the_contest():
     assert means.nunique() == 7
     assert min(means["Kalman fitted"], means["TPM relative with GIoU loss"]) > means["stay in place"]
     assert found["Kalman fitted"]["matcher"]["AssA"] > found["stay in place"]["matcher"]["AssA"]
+
+
+PAPER_RECIPE = TOY.set(
+    {
+        "clips.frames": 3,
+        "motion.entry": "points",
+        "training.recipe": "last_frame",
+        "training.false_negatives": 0.5,
+        "training.false_positives": 0.5,
+        "loss.min_visibility": 0,
+        "clips.gaps": (6, 10),
+        "clips.style": "whole",
+    }
+)
+
+
+def arrivals(config, sources, monkeypatch):
+    """For each of 16 clips, its frames with the tracks that arrive in them."""
+    turns, ask = [], Turn.ask
+    monkeypatch.setattr(Turn, "ask", lambda turn, *arguments: turns.append(turn) or ask(turn, *arguments))
+    torch.manual_seed(0)
+    network, clips = Network(config), Clips(sources, config)
+    slots = [Slot(clips[step, 0], network.no_tracks(network.motion), rng(step)) for step in range(16)]
+    play(network, network.guidance(), slots)
+    return [[(turn.sample.targets, turn.tracks) for turn in turns if turn.slot is slot] for slot in slots]
+
+
+def test_three_frames_spoil_the_tracks_once_before_the_last(sources, monkeypatch):
+    offered = kept = false = waiting = 0
+    for (first, _), (second, midway), (_, last) in arrivals(PAPER_RECIPE, sources, monkeypatch):
+        assert sorted(midway.ids.tolist()) == sorted(first.ids.tolist())
+        real = last[last.ids != NOBODY]
+        in_first, in_second = torch.isin(real.ids, first.ids), torch.isin(real.ids, second.ids)
+        assert torch.equal(real.motion[:, 1].any(-1), in_first & in_second)  # seen twice, so it has a velocity
+        assert torch.equal(real.unseen > 0, ~in_second)
+        for track in real.ids[~in_second]:
+            assert torch.equal(last.content[last.ids == track], midway.content[midway.ids == track])
+        offered += len({*first.ids.tolist(), *second.ids.tolist()})
+        kept, false, waiting = kept + len(real), false + len(last) - len(real), waiting + (~in_second).sum()
+    assert waiting and (kept / offered, false / offered) == pytest.approx((0.5, 0.5), abs=0.15)
+
+
+@pytest.mark.parametrize("recipe, reaches", [("last_frame", False), ("all_frames", True)])
+def test_no_tracking_threshold_reaches_the_recipe_of_the_two_texts(recipe, reaches, sources, monkeypatch):
+    lenient = {"detect": 0, "keep": 0, "revive": 0, "patience": 99, "detection_nms": 1, "track_nms": 1}
+    strict = {"detect": 1, "keep": 1, "revive": 1, "patience": 0, "detection_nms": 0, "track_nms": 0}
+    states = []
+    for thresholds in lenient, strict:
+        config = PAPER_RECIPE.set({"training.recipe": recipe} | {f"tracking.{k}": v for k, v in thresholds.items()})
+        states.append([clip[-1][1].motion.tolist() for clip in arrivals(config, sources, monkeypatch)])
+    assert (states[0] != states[1]) == reaches

@@ -17,6 +17,7 @@ from ..config import Config
 from ..data.clips import Sample, Targets
 from ..model.network import Network
 from ..model.queries import NOBODY, Kind, Predictions
+from ..model.shadows import track_answers
 from ..model.tracks import TrackState
 from ..motion.base import Forecast, MotionModel
 from ..motion.histories import pseudo_history
@@ -36,6 +37,16 @@ def spoil(
     false = unmatched[lottery.argsort(descending=True)[:count]]
     return TrackState.cat([kept, start_tracks(false, torch.full_like(false.kind, NOBODY), motion)])
 
+# %% ../../nbs/training/04_carrying.ipynb #d35c0a35
+def _follow_truth(
+    tracks: TrackState, found: Predictions, matches: Tensor, dt: float, motion: MotionModel
+) -> TrackState:
+    "Update the tracks whose objects are in the frame, and let the others wait."
+    rows = track_answers(found)
+    answers = found[rows]
+    updated = tracks.seen_again(answers.content, answers.boxes[:, -1].detach(), answers.scores.detach(), motion)
+    return updated.where(matches[rows] != NOBODY, replace(tracks, unseen=tracks.unseen + dt))
+
 # %% ../../nbs/training/04_carrying.ipynb #df0bb5d1
 LOST_BELOW = 0.15
 
@@ -50,17 +61,21 @@ def carry(
     rng: torch.Generator,
 ) -> TrackState:
     "The tracks for the next frame of a training clip. `matches` are those of the last layer."
-    targets, matched = sample.targets, matches != NOBODY
+    targets, matched, recipe = sample.targets, matches != NOBODY, config.training.recipe
     on_target = torch.zeros_like(matched)
     on_target[matched] = iou(found.boxes[matched, -1], targets.boxes[matches[matched]]) > LOST_BELOW
-    ids = look_up(targets.ids, matches)
+    ids, objects = look_up(targets.ids, matches), found.kind == Kind.OBJECT
 
-    objects = found.kind == Kind.OBJECT
-    tracks = continue_tracks(tracks, found, sample.dt, motion, config.tracking)
-    lost = torch.isin(tracks.ids, ids[~objects & matched]) & ~torch.isin(tracks.ids, ids[~objects & on_target])
-    new = objects & (on_target if config.training.recipe == "streams" else matched)
-    born = start_tracks(found[new], ids[new], motion)
-    tracks = TrackState.cat([tracks[~lost & (tracks.ids != NOBODY)], born])
+    if recipe == "last_frame":
+        tracks = _follow_truth(tracks, found, matches, sample.dt, motion)
+    else:
+        tracks = continue_tracks(tracks, found, sample.dt, motion, config.tracking)
+        lost = torch.isin(tracks.ids, ids[~objects & matched]) & ~torch.isin(tracks.ids, ids[~objects & on_target])
+        tracks = tracks[~lost]
+    new = objects & (on_target if recipe == "streams" else matched)
+    tracks = TrackState.cat([tracks[tracks.ids != NOBODY], start_tracks(found[new], ids[new], motion)])
+    if recipe == "last_frame" and sample.position != config.clips.frames - 2:
+        return tracks
     return spoil(tracks, found[objects & ~matched], motion, config, rng)
 
 # %% ../../nbs/training/04_carrying.ipynb #efa407be

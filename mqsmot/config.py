@@ -123,6 +123,8 @@ class MotionConfig:
     "Transformer layers of the TPM."
     relative: bool = False
     "The TPM measures a history in its last box's size."
+    standardise: bool = False
+    "The TPM scales its features to about 1, which lets it learn from the velocities. `relative` has no need of it."
     prediction_weight: Amount = 50.0
     "λ_pred. At 0 the TPM learns from the decoder's losses alone."
     decoder_loss: bool = True

@@ -11,7 +11,7 @@ from .config import Config
 from .files import InputError
 
 # %% ../nbs/04_presets.ipynb #3c2ac6d7
-THESIS = Config().set({"training.workers": 4})
+THESIS = Config().set({"training.workers": 4, "motion.standardise": True})
 THESIS_DANCETRACK = THESIS.set(
     {
         "training.epochs": 20,

@@ -12,15 +12,18 @@ from mqsmot.data.scenes import generate_scene
 from mqsmot.files import InputError
 from mqsmot.lab.datasets import Data
 from mqsmot.measurements.motion import METHODS, Plan, contest
+from mqsmot.model.checkpoints import load_network, save_network, write_tensors
 from mqsmot.model.network import Network
 from mqsmot.model.queries import NOBODY
 from mqsmot.motion.base import StayInPlace
 from mqsmot.motion.fitting import Task, fit_filter, fit_kalman, trajectories_of
 from mqsmot.motion.histories import pseudo_history
 from mqsmot.motion.kalman import KalmanFilter
+from mqsmot.motion.models import MOTION_MODELS
 from mqsmot.motion.noise import FittedNoise, GaussianNoise
-from mqsmot.motion.tpm import SEEN, TrajectoryPredictor, features, prediction_loss
-from mqsmot.presets import TOY
+from mqsmot.motion.tpm import SEEN, TYPICAL, VARIATION, TrajectoryPredictor, features, prediction_loss
+from mqsmot.presets import PRESETS, TOY
+from mqsmot.training.start import inherit
 from mqsmot.training.step import Slot, Turn, play
 
 both_variants = pytest.mark.parametrize("relative", [False, True])
@@ -167,6 +170,51 @@ def test_gradient_reaches_every_weight_but_not_the_history(relative):
     prediction_loss(forecast, boxes[:, 0].detach()).sum().backward()
     assert boxes.grad is None
     assert all(weight.grad.isfinite().all() and weight.grad.any() for weight in tpm.parameters())
+
+
+def test_standardising_folds_into_the_first_and_last_layer():
+    """With the constants in its weights, the network is the thesis's: raw features in, and the offset out."""
+    tpm, plain = random_tpm(standardise=True), random_tpm()
+    state = tpm.elapse(torch.cat([watch(tpm, walks(2, steps, seed=steps)) for steps in (1, 4, 12)]), 1)
+    expected = tpm.forecast(state).boxes - state[:, 0, :4]
+    assert (plain.forecast(state).boxes - state[:, 0, :4] - expected).abs().max() > 1e-4
+    with torch.no_grad():
+        first, last = plain.embed[0], plain.head[-1]
+        first.weight /= torch.tensor(VARIATION)
+        first.bias -= first.weight @ torch.tensor(TYPICAL)
+        last.weight /= 100
+        last.bias /= 100
+    assert_close(plain._pace(state), expected, atol=1e-7, rtol=1e-4)
+
+
+def test_a_stored_tpm_reads_raw_features_and_the_presets_of_the_two_texts_standardise(tmp_path):
+    network = Network(TOY.set({"motion.model": "tpm"}))
+    network.motion = random_tpm(width=32)
+    settings = {name: value for name, value in network.config.flat().items() if name != "motion.standardise"}
+    write_tensors(tmp_path / "old.safetensors", network.state_dict(), {"config": settings})
+    loaded, state = load_network(tmp_path / "old.safetensors").motion, watch(network.motion, walks(2, 5))
+    inputs = []
+    loaded.embed.register_forward_pre_hook(lambda _, arguments: inputs.extend(arguments))
+    assert torch.equal(next_boxes(loaded, state), next_boxes(network.motion, state))
+    assert torch.equal(inputs[0], features(loaded.elapse(state, 1)))
+    for name, config in PRESETS.items():
+        assert MOTION_MODELS["tpm"](config.motion).standardise == (name not in ("lite", "toy"))
+
+
+def test_a_relative_tpm_is_not_standardised():
+    plain, asked = (random_tpm(relative=True, standardise=wanted) for wanted in (False, True))
+    assert torch.equal(*(next_boxes(tpm, watch(tpm, walks(2, 5))) for tpm in (plain, asked)))
+
+
+@pytest.mark.parametrize("before, now", [(False, True), (True, False), (True, True)])
+@both_variants
+def test_an_inherited_tpm_forecasts_as_it_did(before, now, relative, tmp_path):
+    config = TOY.set({"motion.model": "tpm", "motion.relative": relative})
+    earlier, heir = (Network(config.set({"motion.standardise": wanted})) for wanted in (before, now))
+    earlier.motion = random_tpm(width=32, relative=relative, standardise=before)
+    save_network(earlier, tmp_path / "weights.safetensors")
+    inherit(heir, tmp_path)
+    assert_close(*(next_boxes(each.motion, watch(each.motion, walks(2, 5)), 5) for each in (earlier, heir)))
 
 
 def test_prediction_loss_bends_at_one():

@@ -56,6 +56,7 @@ TRAINING = {
     "motion.fit_kalman": ([True], THREE_FRAMES),
     "motion.memory": ([2], TPM),
     "motion.relative": ([True], TPM),
+    "motion.standardise": ([True], TPM),
     "motion.prediction_weight": ([0], TPM),
     "motion.decoder_loss": ([False], TPM),
     "motion.pseudo_histories": ([False], TPM),

@@ -69,7 +69,7 @@ class Recipe:
         "A TPM trained on all tasks of `plan`, with fresh noise for every window."
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(rng.initial_seed())
-            tpm = TrajectoryPredictor(width=plan.width, relative=self.relative)
+            tpm = TrajectoryPredictor(width=plan.width, relative=self.relative, standardise=True)
         optimiser = torch.optim.AdamW(tpm.parameters(), self.rate, eps=1e-12, fused=True)  # Eq. 3.6 is tiny
         tasks = plan.questions()
         for update in range(plan.updates):

@@ -18,7 +18,9 @@ from .tpm import TrajectoryPredictor
 MOTION_MODELS: dict[MotionName, Callable[[MotionConfig], MotionModel]] = {
     "none": lambda config: StayInPlace(),
     "kalman": lambda config: KalmanFilter(*config.kalman_noise),
-    "tpm": lambda config: TrajectoryPredictor(config.memory, config.width, config.layers, config.relative),
+    "tpm": lambda config: TrajectoryPredictor(
+        config.memory, config.width, config.layers, config.relative, config.standardise
+    ),
 }
 
 

@@ -37,6 +37,7 @@ from ..model.geometry import ClassHead
 from ..model.network import OPTIONAL_PARTS, Network
 from ..model.published.detectors import load_detector
 from ..motion.fitting import fit_kalman, trajectories_of
+from ..motion.tpm import refolded
 from ..presets import preset
 from .optimiser import seed_everything
 
@@ -111,6 +112,12 @@ def inherit(network: Network, weights: Path) -> str:
         tensors[name][:] = saved.float().mean(0)
         for now, before in _same_classes(network.config.model, earlier.model).items():
             tensors[name][now] = saved[before]
+
+    motion, first = network.config.motion, ("motion.embed.0.weight", "motion.embed.0.bias")  # the TPM's first layer
+    if first[0] in tensors and motion.standardise != earlier.motion.standardise and not motion.relative:
+        tensors.update(
+            zip(first, refolded(tensors[first[0]].float(), tensors[first[1]], motion.standardise), strict=True)
+        )
 
     fitting = {name: tensor for name, tensor in tensors.items() if name in own and tensor.shape == own[name].shape}
     if misfits := sorted(

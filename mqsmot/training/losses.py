@@ -107,4 +107,4 @@ def coordinate(
     return torch.cat([classes * (tracked | ~detected), second * objects[:, None] * (detected | ~tracked[:, -1:])], 1)
 
 # %% ../../nbs/training/03_losses.ipynb #1c265ed6
-DENSE_WEIGHT = 3  # as much as three decoder layers: the neck learns mostly from this loss
+DENSE_WEIGHT = 3  # as much as three decoder layers: the layers before the memory learn mostly from this

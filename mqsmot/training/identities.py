@@ -186,7 +186,7 @@ def fit(head: IdentityHead, cases: Cases, steps: int, rng: torch.Generator) -> f
     schedule, losses = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, steps), []
     for _ in range(steps):
         batch = cases[torch.randint(len(cases), (256,), generator=rng)]
-        logits = head(batch.clues, 0.25 * torch.randn(256, 1, CLUES, generator=rng)).masked_fill(~batch.real, -1e4)
+        logits = head(batch.clues, 0.4 * torch.randn(256, 1, CLUES, generator=rng)).masked_fill(~batch.real, -1e4)
         loss = (batch.weight * F.cross_entropy(F.pad(logits, (0, 1)), batch.answer, reduction="none")).mean()
         optimiser.zero_grad()
         torch.autograd.backward(loss)

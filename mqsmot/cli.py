@@ -89,7 +89,7 @@ def _train(args: Namespace) -> None:
     from mqsmot.training.start import plan_training
 
     changes, split = parse_settings(args.set), read_split(args.data, args.half, args.val)
-    config, weights = plan_training(split, changes, args.preset, args.weights)
+    config, weights = plan_training(split, changes, args.preset, args.weights, args.out)
     validate = validator(split.validate) if split.validate and not args.no_val else None
     if weights and not args.no_val and not keeps_latest(args.out):
         split = split if split.validate else hold_out(split)

@@ -1,8 +1,10 @@
 """Tracking through ONNX Runtime gives the ids of the `Tracker`."""
 
 from itertools import islice
+from unittest.mock import patch
 
 import numpy as np
+import onnx
 import pytest
 import torch
 
@@ -35,6 +37,23 @@ def test_entries_exits_and_an_empty_start(toy_weights, tmp_path):
     frames = [frame.image for frame in generate_scene(77, people=6, frames=60).frames()]
     ids = same_ids(Tracker.from_pretrained(toy_weights), path, [0 * frames[0] + 128, *frames], pixels=0.05)
     assert not ids[0] and ids[1] - ids[-1] and ids[-1] - ids[1]
+
+
+@pytest.mark.slow
+def test_key_frames_and_a_cut(tmp_path):
+    torch.manual_seed(0)
+    network = Network(TOY.set({"tracking.detect": 0, "tracking.keep": 0, "tracking.reuse": 0.25}))
+    for weight in network.parameters():
+        weight.data += 0.05 * torch.randn_like(weight)
+    one, other = (generate_scene(seed).read_frame(1) for seed in (5, 6))
+    frames = [np.roll(image, shift, 1) for shift, image in enumerate([one] * 4 + [other] * 2)]
+    tracker = Tracker(network)
+    with patch.object(network.trunk, "finer", wraps=network.trunk.finer) as finer:
+        assert all(same_ids(tracker, export(network, tmp_path / "a.onnx", (128, 160)), frames, pixels=0.01))
+    assert finer.call_count == 3  # the fourth frame is due, and the fifth is a cut
+    graph = onnx.load(tmp_path / "a.onnx").graph
+    (choice,) = (node for node in graph.node if "next_state_key_map" in node.output)
+    assert "Conv" in {node.op_type for node in onnx.helper.get_node_attr_value(choice, "then_branch").node}
 
 
 @pytest.mark.slow

@@ -7,12 +7,14 @@ __all__ = ['FrameStep', 'export', 'track_with_onnx']
 
 # %% ../../nbs/tracking/09_export.ipynb #d1f0f82d
 import logging
+import math
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx_ir as ir
 import onnxruntime
 import torch
 from numpy.typing import NDArray
@@ -21,9 +23,30 @@ from torch import Tensor, nn
 from ..files import InputError, writing
 from ..model.network import Network
 from ..model.tracks import TrackState
+from ..model.trunk import Features
 from ..model.variants.camera import Backdrop
 from ..model.variants.identities import Roster
+from ..model.variants.key_frames import MOST_CHANGE, SHORTEST_FRAME, change, thumbnail
 from .frame_step import Past, follow_and_remember, report, resize, with_picture
+
+# %% ../../nbs/tracking/09_export.ipynb #74363e8b
+def _no_key_frame(network: Network, frame_size: tuple[int, int]) -> dict[str, Tensor]:
+    frame = torch.zeros(1, 3, *frame_size)
+    coarsest = network.trunk(resize(frame, network.config.tracking))[-1].detach()
+    return {"map": coarsest[:0], "thumbnail": thumbnail(frame)[:0], "age": torch.zeros(0)}
+
+
+def _with_key_frame(
+    network: Network, frame: Tensor, image: Tensor, dt: Tensor, key: list[Tensor]
+) -> tuple[Features, list[Tensor]]:
+    "The features of `frame`, whose resized form is `image`, and the next state of the key frame."
+    config, small, (*finer, coarsest) = network.config.tracking, thumbnail(frame), network.trunk(image)
+    fallbacks = torch.zeros(coarsest.shape), small, torch.tensor([math.inf])
+    old_map, old_small, age = (torch.cat(pair)[:1] for pair in zip(key, fallbacks, strict=True))
+    age = age + (dt / config.frame_rate).clamp(min=SHORTEST_FRAME)
+    is_key = (age[0] > config.reuse) | (change(old_small, small) > MOST_CHANGE)
+    key = [coarsest.where(is_key, old_map), small.where(is_key, old_small), age.where(~is_key, 0)]
+    return network.features_of([*finer, key[0]], image), key
 
 # %% ../../nbs/tracking/09_export.ipynb #3b8b719b
 class FrameStep(nn.Module):
@@ -34,13 +57,37 @@ class FrameStep(nn.Module):
         self.network, self.guidance = network, network.guidance()
 
     def forward(self, frame: Tensor, dt: Tensor, next_id: Tensor, state: list[list[Tensor]]) -> tuple[Tensor, ...]:
-        network, config = self.network, self.network.config
-        image = resize(frame.permute(2, 0, 1)[None].float(), config.tracking)  # ONNX cannot smooth bytes
-        features = with_picture(network.encode(image.round()), image.round())
+        network, config, whole = self.network, self.network.config, frame.permute(2, 0, 1)[None].float()
+        image = resize(whole, config.tracking).round()  # ONNX cannot smooth bytes
+        if config.tracking.reuse:
+            features, key = _with_key_frame(network, whole, image, dt, state[3])
+        else:
+            features, key = network.encode(image), []
+        features = with_picture(features, image)
         before = TrackState(*state[0]), next_id, Past(Backdrop(*state[1]), Roster(*state[2]))
         tracks, next_id, past, _ = follow_and_remember(network, self.guidance, config.tracking, features, before, dt)
         columns = (column for table in (tracks, *past) for column in vars(table).values())
-        return *report(tracks, (frame.shape[0], frame.shape[1]), config.model.classes), next_id, *columns
+        return *report(tracks, (frame.shape[0], frame.shape[1]), config.model.classes), next_id, *columns, *key
+
+# %% ../../nbs/tracking/09_export.ipynb #a4d8725a
+def _compute_only_if_chosen(graph: ir.Graph, output: str) -> None:
+    (chosen,) = (value for value in graph.outputs if value.name == output)
+    where: Any = chosen.producer()
+    condition, new, old = where.inputs
+    moved = [new.producer()]
+    for node in reversed(graph):
+        users = {user for value in node.outputs for user in value.consumers()}
+        if users and users <= set(moved) and not any(value.is_graph_output() for value in node.outputs):
+            moved.append(node)
+    graph.remove(moved)
+    keep = ir.node("Identity", [old])
+    keep.outputs[0].name = "kept_map"
+    branches = {
+        "then_branch": ir.Graph([], [new], nodes=moved[::-1], name="key_frame"),
+        "else_branch": ir.Graph([], keep.outputs, nodes=[keep], name="other_frame"),
+    }
+    choice = ir.node("If", [condition], branches)
+    ir.convenience.replace_nodes_and_values(graph, where, [where], [choice], [chosen], choice.outputs)
 
 # %% ../../nbs/tracking/09_export.ipynb #55816e16
 def export(network: Network, path: Path, frame_size: tuple[int, int] = (1080, 1920)) -> Path:
@@ -56,6 +103,8 @@ def export(network: Network, path: Path, frame_size: tuple[int, int] = (1080, 19
     step = FrameStep(network.cpu()).eval()
     empty = network.no_tracks(step.guidance.motion)
     tables = {"": vars(empty)} | {f"{name}_": vars(table) for name, table in Past.before(empty)._asdict().items()}
+    if network.config.tracking.reuse:
+        tables["key_"] = _no_key_frame(network, frame_size)
     frame, dt, next_id = torch.zeros(*frame_size, 3, dtype=torch.uint8), torch.tensor(1.0), torch.tensor(1)
     some = [[column.new_zeros(3, *column.shape[1:]) for column in table.values()] for table in tables.values()]
     names = ["state_next_id", *(f"state_{prefix}{name}" for prefix, table in tables.items() for name in table)]
@@ -65,16 +114,18 @@ def export(network: Network, path: Path, frame_size: tuple[int, int] = (1080, 19
     with warnings.catch_warnings(action="ignore"), writing(path) as scratch:
         with torch.no_grad():  # fetches a frozen trunk's weights
             step(frame, dt, next_id, [list(table.values()) for table in tables.values()])
-        torch.onnx.export(
+        program = torch.onnx.export(
             step,
             (frame, dt, next_id, some),
-            scratch,
             input_names=["frame", "dt", *names],
             output_names=["ids", "boxes", "scores", "labels", *(f"next_{name}" for name in names)],
             dynamic_shapes=(None, None, None, rows),
-            external_data=False,
             verbose=False,
         )
+        assert program is not None
+        if "key_" in tables:
+            _compute_only_if_chosen(program.model.graph, "next_state_key_map")
+        program.save(scratch, external_data=False)
     return path
 
 # %% ../../nbs/tracking/09_export.ipynb #7e3f5239

@@ -6,7 +6,6 @@
 __all__ = ['Result', 'LETTERS', 'LISTING', 'list_switches', 'describe_switches', 'write_switches']
 
 # %% ../../nbs/evaluation/08_comparison.ipynb #090badf5
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from .errors import close_up, find_switches, verdicts
 from ..files import atomic, claim, discard
 
 # %% ../../nbs/evaluation/08_comparison.ipynb #8117b0f5
-Result = Mapping[str, pd.DataFrame]  # the tracks in each sequence
+Result = dict[str, pd.DataFrame]  # the tracks in each sequence
 LETTERS = "AB"
 
 

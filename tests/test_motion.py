@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from mqsmot.boxes import refine_relative, relative_error
 from mqsmot.data.clips import Clips
 from mqsmot.data.scenes import generate_scene
+from mqsmot.evaluation.validation import validator
 from mqsmot.files import InputError
 from mqsmot.lab.datasets import Data
 from mqsmot.measurements.motion import METHODS, Plan, contest
@@ -22,7 +23,8 @@ from mqsmot.motion.kalman import KalmanFilter
 from mqsmot.motion.models import MOTION_MODELS
 from mqsmot.motion.noise import FittedNoise, GaussianNoise
 from mqsmot.motion.tpm import SEEN, TYPICAL, VARIATION, TrajectoryPredictor, features, prediction_loss
-from mqsmot.presets import PRESETS, TOY
+from mqsmot.presets import PRESETS, THESIS, TOY
+from mqsmot.training.loop import train
 from mqsmot.training.start import inherit
 from mqsmot.training.step import Slot, Turn, play
 
@@ -390,3 +392,24 @@ def test_no_tracking_threshold_reaches_the_recipe_of_the_two_texts(recipe, reach
         config = PAPER_RECIPE.set({"training.recipe": recipe} | {f"tracking.{k}": v for k, v in thresholds.items()})
         states.append([clip[-1][1].motion.tolist() for clip in arrivals(config, sources, monkeypatch)])
     assert (states[0] != states[1]) == reaches
+
+
+@pytest.mark.slow
+def test_the_thesis_at_toy_size_learns_to_track(sources, tmp_path):
+    """Only sizes, rates and the pictures change. The queries, losses, denoising, TPM and shadows are the thesis's."""
+    sizes = ("trunk", "width", "heads", "feedforward", "decoder_layers", "queries")
+    small = [*(f"model.{name}" for name in sizes), "motion.width", "tracking.image_size", "tracking.frame_rate"]
+    config = THESIS.set(
+        {
+            **{name: TOY.flat()[name] for name in small},
+            **{"model.encoder_layers": 1, "clips.style": "whole", "clips.gaps": (0, 2), "tracking.detect": 0.4},
+            **{"training.steps": 600, "training.batch": 4, "training.micro_batch": 4, "training.workers": 0},
+            **{"training.learning_rate": 2e-3, "training.slow_rate": 1, "training.warm_up": 10},
+        }
+    )
+    network, _ = train(config, sources, tmp_path)
+    validate = validator([generate_scene(seed) for seed in range(1000, 1005)])
+    tracked = validate(network)
+    detected = validate(load_network(tmp_path, {"tracking.keep": 1, "tracking.revive": 1}))  # no track goes on
+    print(f"on unseen scenes: {tracked}, and with no track continued {detected}")
+    assert tracked["HOTA"] > 35 and tracked["AssA"] > 45 > 3 * detected["AssA"]

@@ -193,6 +193,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                             'mqsmot.cli._export': ('cli.html#_export', 'mqsmot/cli.py'),
                             'mqsmot.cli._hide_addresses': ('cli.html#_hide_addresses', 'mqsmot/cli.py'),
                             'mqsmot.cli._importing': ('cli.html#_importing', 'mqsmot/cli.py'),
+                            'mqsmot.cli._keep_freed_memory': ('cli.html#_keep_freed_memory', 'mqsmot/cli.py'),
                             'mqsmot.cli._reproduce': ('cli.html#_reproduce', 'mqsmot/cli.py'),
                             'mqsmot.cli._track': ('cli.html#_track', 'mqsmot/cli.py'),
                             'mqsmot.cli._train': ('cli.html#_train', 'mqsmot/cli.py'),

@@ -6,10 +6,12 @@
 __all__ = ['build_parser', 'main']
 
 # %% ../nbs/06_cli.ipynb #9494f84f
+import ctypes
 import gc
 import json
 import logging
 import os
+import platform
 import re
 import signal
 import sys
@@ -35,6 +37,14 @@ def _importing() -> Iterator[None]:
         gc.enable()
 
 
+def _keep_freed_memory() -> None:
+    "Each frame needs the memory that the last one freed. Stop glibc from handing it back to the system in between."
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
+        for option, megabytes in (trim_threshold, 1024), (top_pad, 64), (mmap_threshold, 32):
+            ctypes.CDLL(None).mallopt(option, megabytes << 20)
+
+
 def _track(args: Namespace) -> None:
     from mqsmot.data.sequences import find_sequences
     from mqsmot.tracking.footage import find_footage, protect_inputs
@@ -44,6 +54,7 @@ def _track(args: Namespace) -> None:
     found = [footage.paced(args.stride, args.fps) for footage in find_footage(args.source, args.half)]
     archive = [args.out / f"{args.submission}.zip"] if args.submission else []
     with claim(*protect_inputs(found, args.out, args.video), *archive):  # bad input fails before PyTorch loads
+        _keep_freed_memory()
         with _importing():
             from mqsmot.config import parse_settings
             from mqsmot.tracking.to_files import server_names, track_footage, write_submission

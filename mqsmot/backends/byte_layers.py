@@ -38,7 +38,7 @@ class OnBytes(TorchFunctionMode):
     "A context for inference in which large layers multiply bytes. It takes their weights to stay as they are."
 
     def __init__(self) -> None:
-        self.weights: Any = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
+        self.weights: Any = WeakTensorKeyDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OnBytes, ()  # a copy belongs to other weights

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-import psutil
+import psutil  # type: ignore[import-untyped]
 import torch
 
 # %% ../../nbs/backends/07_threads.ipynb #8052bb54

@@ -128,6 +128,7 @@ def compare_command(video: Path, rounds: int) -> list[Comparison]:
 
     for job in partial(update, frames=1), in_fp32(partial(update, frames=1)):
         job()  # the kernels are compiled once for each installation, not for each run
+        tracker.reset()
     rows = [
         Comparison("command, a frame", "DETR-R50's forward pass", _command(video), forward),
         Comparison(

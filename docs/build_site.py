@@ -12,7 +12,7 @@ import yaml
 from fastcore.nbio import write_nb
 from nbdev.process import NBProcessor
 from nbdev.processors import populate_language, strip_ansi
-from pages import INDEX, ROOT, prose, reading_path, relink
+from pages import INDEX, ROOT, prose, reading_path, relink, sections
 from slides import FOLDER, classes, deck
 
 PAGES = ["CHANGELOG.md", "docs/*.md", "mqsmot/assets/*.md", "results/README.md", "results/*/*.md"]
@@ -35,6 +35,16 @@ def adapt(markdown: str, page: Path) -> str:
     "Mend the links of a `page`, and write its equations' numbers out: Pandoc's MathML drops or refuses a `\\tag`."
     numbered = re.sub(r"\\tag\{(.*?)\}", r"\\qquad\\text{(\1)}", markdown)
     return relink(numbered, page, on_site(page).parent, on_site)
+
+
+def name_equations(markdown: str, notebook: Path) -> str:
+    "Put each section's equations into its heading, so that a search ranks it above the pages that only cite them."
+    for heading, text in sections(notebook).items():
+        if numbers := re.findall(r"\\tag\{([\d.]+)\}", text):
+            label = ", ".join(f"Eq. {number}" for number in numbers)
+            anchor = re.sub(r"[^\w.-]", "", heading.lower().replace(" ", "-"))  # as Pandoc would, without the label
+            markdown = markdown.replace(f"## {heading}\n", f"## {heading} [{label}]{{.equations}} {{#{anchor}}}\n")
+    return markdown
 
 
 def sidebar(entries: list[Any]) -> list[Any]:
@@ -80,7 +90,7 @@ def lay_out(stage: Path) -> None:
         processor.nb.cells = [cell for cell in processor.nb.cells if cell.source.strip()]
         for cell in processor.nb.cells:
             if cell.cell_type == "markdown":
-                cell.source = adapt(cell.source, notebook)
+                cell.source = adapt(name_equations(cell.source, notebook), notebook)
         write_nb(processor.nb, staged(notebook))
     for folder in {notebook.parent for notebook in NOTEBOOKS}:
         listing = "{contents: '*.ipynb', type: table, fields: [filename, title], sort: filename}"

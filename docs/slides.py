@@ -62,7 +62,7 @@ def _sections(notebook: Path) -> Iterator[tuple[str, list[tuple[str, str]]]]:
                 if paragraph.startswith("#"):
                     yield heading, blocks
                     heading, blocks = paragraph.lstrip("# "), []
-                else:
+                elif not re.search(r"(Previous|Next): \[", paragraph):  # a deck has its own order
                     blocks.append(({"$$": "equation", "![": "picture"}.get(paragraph[:2], "text"), paragraph))
     yield heading, blocks
 

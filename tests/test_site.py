@@ -107,3 +107,4 @@ def test_the_sidebar_has_the_path_first_and_every_page_once(tmp_path):
 
     staged = [*tmp_path.rglob("*.md"), *tmp_path.rglob("*.ipynb")]
     assert [(page.name, to) for page in staged for to in targets(prose(page), page) if not to.exists()] == []
+    assert "[Eq. 3.2]{.equations}" in prose(tmp_path / "nbs/training/02_denoising.ipynb")

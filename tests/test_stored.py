@@ -79,6 +79,16 @@ def test_a_stored_run_resumes(name, expected, tmp_path):
     assert found["moved"] == pytest.approx(wanted["moved"], rel=0.1, abs=1e-5)
 
 
+def test_a_preset_that_has_gained_a_setting_resumes_without_it(tmp_path):
+    from mqsmot.data.splits import Split
+    from mqsmot.training.start import plan_training
+
+    def standardises(folder):
+        return plan_training(Split(sources(), []), {}, "thesis", folder=folder)[0].motion.standardise
+
+    assert standardises(tmp_path) and not standardises(STORED / "thesis")
+
+
 if __name__ == "__main__":
     from tempfile import mkdtemp
 

@@ -179,6 +179,14 @@ def shipped_for(folder: Path | None) -> Path:
     return next((path for path in earlier if weights_fingerprint(read_tensors(path)[0]) == start), SHIPPED_WEIGHTS)
 
 
+def _as_begun(folder: Path | None) -> dict[str, Any]:
+    "The settings that did not exist yet when the run in `folder` was begun, at the defaults that it has had all along."
+    if folder is None or not (folder / STATE_NAME).is_file():
+        return {}
+    known = read_tensors(folder / STATE_NAME)[1]["record"]["settings"]
+    return {name: value for name, value in Config().flat().items() if name not in known}
+
+
 def plan_training(
     split: Split,
     changes: Mapping[str, Any],
@@ -189,7 +197,7 @@ def plan_training(
     "The settings of a run on `split` into `folder`, and the weights that it starts from."
     sequences = sequences_of(split.train)
     if preset_name:
-        config = preset(preset_name)
+        config = preset(preset_name).set(_as_begun(folder))
     elif weights:
         config = read_weights(weights)[1]
     else:

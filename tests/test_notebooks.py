@@ -12,12 +12,22 @@ import pandas as pd
 import papermill
 import pytest
 
+from mqsmot.lab.records import COMMITTED
+from mqsmot.lab.scales import BUDGETS
 from mqsmot.lab.tables import catalogue
 from mqsmot.lab.verdicts import page_of
 
 ROOT = Path(__file__).parents[1]
 GUIDES = sorted(path for path in ROOT.glob("nbs/guides/*.ipynb") if "assignments" not in path.name)
-pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("name", [name for name in catalogue() if name not in BUDGETS["laptop"].passed_over])
+def test_an_experiment_shows_what_is_in_results(name):
+    "If not, `mqsmot reproduce <name>` writes both again."
+    cells = nbformat.read(catalogue()[name].notebook, 4).cells
+    shown = [output.data.get("text/markdown") for cell in cells for output in cell.get("outputs", [])]
+    page = page_of(name, COMMITTED).read_text(encoding="utf-8")
+    assert page.replace("![](", "![](../../results/figures/") in shown
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +39,7 @@ def installed(tmp_path_factory):
     return folder / "site"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guide", GUIDES, ids=lambda path: path.stem)
 def test_a_guide_and_its_solutions(guide, installed, tmp_path, monkeypatch):
     monkeypatch.delenv("MQSMOT_DATA", raising=False)
@@ -46,6 +57,7 @@ def test_a_guide_and_its_solutions(guide, installed, tmp_path, monkeypatch):
     assert re.findall(r".*(?:Deprecation|Future)Warning.*", printed) == []
 
 
+@pytest.mark.slow
 def test_every_experiment_with_a_minimal_budget(tmp_path):
     budget = ["--set", "training.steps=3", "--warm-up", "3", "--seeds", "1", "--frames", "3"]
     command = [sys.executable, "-m", "mqsmot", "reproduce", "all", "--scale", "toy", "--out", tmp_path, *budget]

@@ -40,7 +40,7 @@ from mqsmot.lab.tables import (
     write_text,
 )
 from .tasks import Task, plan, run_locally, run_on_slurm
-from .verdicts import DOES_NOT_TRACK, report_title
+from .verdicts import DOES_NOT_TRACK, STALE, report_title
 
 # %% ../../nbs/lab/11_laboratory.ipynb #66da66db
 def scores_of(archive: Archive, trials: Iterable[Trial]) -> pd.DataFrame:
@@ -71,7 +71,7 @@ def _job(used: Trial | Measurement) -> Run | Measurement:
 def _stale_mark(archive: Archive, used: Trial | Measurement) -> str:
     if archive.is_current(used):
         return ""
-    return f"from other code ({archive.read(_job(used))['commit']})"
+    return f"{STALE} ({archive.read(_job(used))['commit']})"
 
 
 def _recipe(config: Config) -> str:

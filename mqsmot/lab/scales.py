@@ -165,8 +165,8 @@ class Scale:
         if row.setup == "lite":
             return row.trained(self.budget.lite)
         config = FINAL[row.data] if row.setup == "final" else row.trained(PAPER if row.setup == "paper" else ABLATION)
-        if not config.motion.invents_histories:  # so it has no TPM, and a setting of the TPM must not rename its run
-            config = config.set({"motion.standardise": False})
+        if not (config.motion.invents_histories or "motion.model" in self.changes):
+            config = config.set({"motion.standardise": False})  # a setting of the TPM must not rename a run without one
         if row.data != MOT17:
             config = config.set(taken(FINAL[row.data], "training.epochs", "training.decay_from", "tracking.frame_rate"))
         if config.model.base in ("dab", "mqs"):  # not on the hub, and both as wide as DINO

@@ -135,3 +135,9 @@ def test_onnx_remembers_too(taught, tmp_path):
 def test_remembering_needs_the_head(toy_weights):
     with pytest.raises(InputError, match="identity_head"):
         Tracker.from_pretrained(toy_weights, remember=10)
+
+
+def test_a_logo_does_not_hide_a_cut():
+    first, second = pictures(1, frames=1) + pictures(2, frames=1)
+    first[20:32, 110:140] = second[20:32, 110:140] = 255 * np.random.default_rng(0).integers(0, 2, (12, 30, 1))
+    assert camera_move(Backdrop.of(as_tensor(first)), Backdrop.of(as_tensor(second)))[1]

@@ -31,16 +31,13 @@ SETS = {
     "MOT17-4": [sequence.half("val") for sequence in find_sequences(DATA / "MOT17/train")],
     "TUD-Campus": [MOT15["TUD-Campus"]],
 }
-WITHOUT_HEAD = {"remember": 0, "patience": 30}  # inactive track queries wait instead
 ROWS = {
     "as shipped": {},
-    "without the identity head": WITHOUT_HEAD,
+    "without the identity head": {"remember": 0, "patience": 30},  # inactive track queries wait instead
     "without following the camera": {"follow_camera": False},
-    "without either, at 0.2.0's thresholds": WITHOUT_HEAD
-    | {"follow_camera": False, "detect": 0.4, "keep": 0.3, "revive": 0.5, "detection_nms": 0.4, "track_nms": 0.65},
 }
 # The first value of each setting is where the search starts.
-SEARCH = {"start": [0.5, 0.4, 0.6], "wait": [30, 150], "confirm": [2, 1], "floor": [0.3, 0.4], "overlap": [0.2, 0.1]}
+SEARCH = {"start": [0.55, 0.5, 0.6], "wait": [30, 150], "confirm": [1, 2], "floor": [0.4, 0.3], "overlap": [0.1, 0.2]}
 
 
 class Found(NamedTuple):

@@ -97,5 +97,7 @@ def camera_move(before: Backdrop, now: Backdrop) -> tuple[Tensor, Tensor]:
     agreement = phase_correlation(earlier.grey, now.grey[0])
     shift, peak = find_shift(agreement), agreement.max()
     correlation, changed = overlay(earlier.grey, now.grey[0], shift)
-    same_colours = (earlier.colours * now.colours).sum() > 0.95
-    return shift * (peak > 0.15), (peak + correlation < torch.where(same_colours, 0.3, 0.55)) & (changed > 0.15)
+    colours = (earlier.colours * now.colours).sum()
+    needed = torch.where(colours > 0.95, 0.3, (1 - colours / 2).clamp(max=0.8))
+    likeness = peak.clamp(max=0.25) + correlation  # a sharp logo alone can make a high peak
+    return shift * (peak > 0.15), (likeness < needed) & (changed > 0.15)

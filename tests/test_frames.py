@@ -56,6 +56,10 @@ def same(numbers):
         ("cam2_{:03}.png", GAPPED, same(GAPPED), {}),
         ("cam2_{:03}.png", range(3, 9), {3: 5, 4: 6}, {"info": "[Sequence]\nseqLength=6"}),
         ("20240301_1200{:02}.png", GAPPED, dict(enumerate(GAPPED, 1)), {}),
+        ("cam_2024-03-01_12-00-{:02}.png", range(3, 9), {3: 5, 4: 6}, {}),
+        ("2024-03-01_{:06}.png", GAPPED, same(GAPPED), {}),
+        ("VID_20240301_120000_{:04}.png", range(3, 9), same(range(3, 9)), {}),
+        ("{}.png", [1, 2, 3, 5, 6, 7, 8], {3: 3, 4: 5, 5: 6}, {"info": "[Sequence]\nseqLength=7"}),
     ],
 )
 def test_labels_meet_their_pictures(tmp_path, pattern, numbers, labelled, files):
@@ -85,6 +89,7 @@ def test_a_gap_keeps_numbers_and_times(tmp_path, caplog):
     "pattern, numbers, labelled, cause",
     [
         ("cam_{}.png", range(3, 9), [3, 4], "seqLength=8 for the first, or seqLength=6"),
+        ("{}.png", [1, 2, 3, 5, 6, 7, 8], range(1, 7), "frame 4 has labels but no image.*seqLength=7"),
         ("{}.png", range(5, 9), [2, 7], "line 1: frame 2 has no image; they start at 5"),
         ("{}.png", range(1, 9), [0, 1], "line 1: frame 0, but frames count from 1"),
     ],
@@ -92,6 +97,62 @@ def test_a_gap_keeps_numbers_and_times(tmp_path, caplog):
 def test_doubtful_numbers_are_refused(tmp_path, pattern, numbers, labelled, cause):
     with pytest.raises(InputError, match=cause):
         find_sequences(task(tmp_path, pattern, numbers, same(labelled)))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [1700000000 + n / 8 for n in range(12)],
+        [f"t_{round(n / 30, 3)}" for n in range(12)],
+        [f"take1.{n}" for n in range(1, 13)],
+        [f"{33 * n}ms" for n in range(12)],
+    ],
+    ids=lambda names: str(names[1]),
+)
+def test_times_in_names_give_the_order_only(tmp_path, names):
+    for number, name in enumerate(names, 1):
+        Image.new("L", (8, 8), number).save(tmp_path / f"{name}.png")
+    assert {n: frame.image.max() for n, frame in find_footage(tmp_path)[0].numbered()} == same(range(1, 13))
+
+
+def test_thinned_images_are_counted_if_seqinfo_counts_them(tmp_path, caplog):
+    task(tmp_path, "{:06}.png", [1, 7, 13], None)
+    assert list(find_sequences(tmp_path)[0].numbers) == [1, 7, 13] and "about 6 frames apart" in caplog.text
+    (tmp_path / "seqinfo.ini").write_text("[Sequence]\nseqLength=3\nframeRate=5")
+    assert [(n, frame.timestamp) for n, frame in find_footage(tmp_path)[0].numbered()] == [(1, 0), (2, 0.2), (3, 0.4)]
+
+
+@pytest.mark.parametrize("numbers", [range(11, 41), [*range(1, 13), *range(14, 31)]], ids=["from 11", "a gap"])
+def test_eval_knows_the_frames_that_a_stride_picks(tmp_path, numbers):
+    folder = task(tmp_path / "task", "IMG_{}.png", numbers, same(numbers))
+    picked = [n for n, _ in find_footage(folder)[0].paced(4).numbered()]
+    write_mot(np.array([[n, 1, n, 20, 8, 8, 1, -1, -1] for n in picked]), tmp_path / "result.txt")
+    with pytest.raises(InputError, match="--stride 4"):
+        score_files(folder, tmp_path / "result.txt")
+    scores = score_files(folder, tmp_path / "result.txt", frames="shared").loc["COMBINED"]
+    assert scores[["CLR_TP", "CLR_FN"]].tolist() == [len(picked), 0]
+
+
+@pytest.mark.parametrize("truth", ["task", "alone.txt"])
+def test_false_boxes_count_after_a_couple_has_left(tmp_path, truth):
+    couple = np.array([[n, id_, 150 + 10 * n, 12 * id_, 8, 8, 1, 1, 1] for n in range(1, 11) for id_ in (1, 2)])
+    write_mot(couple, task(tmp_path / "task", "{}.png", range(1, 21), None) / "gt/gt.txt")
+    write_mot(couple, tmp_path / "alone.txt")
+    write_mot(np.array([*couple, *([n, 3, 9, 9, 8, 8, 1, 1, 1] for n in range(11, 21))]), tmp_path / "result.txt")
+    assert score_files(tmp_path / truth, tmp_path / "result.txt").at["COMBINED", "CLR_FP"] == 10
+    assert find_sequences(tmp_path / "task", labels_only=True)[0].size == (256, 64)
+
+
+def test_a_close_up_is_not_taken_for_corners(tmp_path, scene):
+    folder = write_sequence(scene, tmp_path / "desk")
+    write_mot(np.array([[n, 1, 30 + n % 5, 20, 90, 155, 1, 1, 1] for n in range(1, 31)]), folder / "gt/gt.txt")
+    assert read_split(folder).train[0].sequences[0].truth["height"].tolist() == [155] * 30
+
+
+def test_holding_out_finds_people_who_leave_early(tmp_path):
+    split = hold_out(read_split(task(tmp_path, "{}.png", range(1, 51), {n: 10 * n for n in range(1, 26)})))
+    spans = [(each.first, each.length) for each in (*split.train[0].sequences, *split.validate)]
+    assert split.apart and spans == [(1, 20), (26, 25), (21, 5)]
 
 
 def test_a_result_that_counted_the_images_is_refused(tmp_path):

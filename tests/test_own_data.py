@@ -141,6 +141,12 @@ def test_names_stay_with_classes_from_0(cvat):
         plan_training(read_split(cvat), {}, "toy")
 
 
+def test_a_video_without_class_0_shares_the_names_of_one_with_it(cvat):
+    for number, folder in enumerate(sorted(cvat.iterdir())):
+        write_mot(read_mot(folder / "gt/gt.txt").assign(**{"class": 1 - number % 2}), folder / "gt/gt.txt")
+    assert plan_training(read_split(cvat), {}, "toy")[0].model.class_names == {0: "007", 1: "référence, <b>"}
+
+
 def test_coco_categories_keep_their_names(tmp_path):
     Image.new("L", (64, 48)).save(tmp_path / "a.png")
     coco = {

@@ -155,6 +155,25 @@ def test_a_poor_tracker_is_scored(evaluate, caplog):
     assert evaluate(truth, walkers(1, frames=range(1, 10)), 30)["CLR_TP"] == 9 and "10 to 30" in caplog.text
 
 
+def test_a_patchy_result_with_a_stride(evaluate):
+    truth, tracks = walkers(1, frames=range(1, 41)), walkers(1, frames=[n for n in range(1, 36, 2) if n % 3])
+    with pytest.raises(InputError, match="--stride 2"):
+        evaluate(truth, tracks, 40)
+    assert evaluate(truth, tracks, 40, frames="shared")["CLR_FN"] == 20 - len(tracks)
+
+
+def test_a_tracker_falls_silent_when_those_it_can_see_have_left(evaluate):
+    couple = walkers(1, 1, frames=range(1, 11))
+    truth = pd.concat([couple, walkers(1, frames=range(1, 31)).assign(id=9, left=500)])
+    assert evaluate(truth, couple, 30)[["CLR_TP", "CLR_FN"]].tolist() == [20, 30]
+
+
+def test_one_person_labelled_in_part(evaluate, caplog):
+    truth, tracks = walkers(1, frames=range(1, 13)), walkers(1, frames=range(1, 31))
+    assert evaluate(truth, tracks, 30)["CLR_FP"] == 18 and "13 to 30 may not have been labelled" in caplog.text
+    assert evaluate(truth, tracks, 30, frames="shared")["HOTA"] == 100
+
+
 def test_a_result_under_other_frame_numbers(evaluate):
     truth = walkers(1, 1, frames=range(4, 21)).assign(left=lambda rows: 6 * rows["left"])
     with pytest.raises(InputError, match="fit frames 3 later"):
@@ -163,7 +182,7 @@ def test_a_result_under_other_frame_numbers(evaluate):
 
 @pytest.mark.parametrize("frames, length", [(range(1, 31, 5), 30), (range(1, 13), 30), (range(1, 13), None)])
 def test_only_labelled_frames_are_scored(evaluate, caplog, frames, length):
-    truth, tracks = walkers(1, 1, frames=frames), walkers(1, 1, frames=range(1, 31))
+    truth, tracks = (walkers(1, 1, 1, 1, frames=each).eval("top = 50 * id") for each in (frames, range(1, 31)))
     assert evaluate(truth, tracks, length)["HOTA"] == 100 and "seem not to be labelled" in caplog.text
     assert evaluate(truth, tracks, length, frames="all")["CLR_FP"] == len(tracks) - len(truth)
 

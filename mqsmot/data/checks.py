@@ -36,7 +36,8 @@ def _other_format(boxes: pd.DataFrame) -> str | None:
     if (extent > start).all(1).mean() > 0.99:
         moves = len(boxes) >= 10 and start.std(0).max() > 2
         grows = moves and (extent - start).std(0).sum() < 0.5 * extent.std(0).sum()
-        if grows or spills > 0.2 and spilling(start, extent) < spills / 2:
+        rigid = len(boxes) >= 10 and extent.std(0).sum() < 0.5 * (extent - start).std(0).sum()
+        if grows or spills > 0.2 and not rigid and spilling(start, extent) < spills / 2:
             return "the boxes look like corners (x1, y1, x2, y2), but must be left, top, width and height"
     if spills > 0.2 and (start >= extent / 2 - 1).all() and (start + extent / 2 <= picture + 1).all():
         return "the boxes look like centres with a size, but must be left, top, width and height"

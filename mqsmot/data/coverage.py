@@ -76,8 +76,13 @@ def blank_frames(
     bridged = sum(bool(ids.get(first - 1, set()) & ids.get(last + 1, set())) for first, last in blank)
     if bridged >= max(2, len(boxed) / 2):
         return blank, blank
-    clear = _clear_of_the_edge(truth, size)
-    witnesses = {(first, last): max(clear.get(first - 1, 0), clear.get(last + 1, 0)) for first, last in blank}
+
+    def witnesses(picture: tuple[int, int] | None) -> dict[tuple[int, int], int]:
+        clear = _clear_of_the_edge(truth, picture)
+        return {(first, last): max(clear.get(first - 1, 0), clear.get(last + 1, 0)) for first, last in blank}
+
+    reach = (truth["left"] + truth["width"]).max(), (truth["top"] + truth["height"]).max()
+    certain, possible = witnesses(size or reach), witnesses(size)
     long = min(30, len(numbers) / 5)
-    unlabelled = tuple(run for run in blank if witnesses[run] >= 2 and counts[run] >= long and not benchmark)
-    return unlabelled, tuple(run for run in blank if witnesses[run])
+    unlabelled = tuple(run for run in blank if certain[run] >= 2 and counts[run] >= long and not benchmark)
+    return unlabelled, tuple(run for run in blank if possible[run])

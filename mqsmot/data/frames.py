@@ -100,10 +100,18 @@ def video_numbers(path: Path, decode: bool) -> Sequence[int]:
 
 # %% ../../nbs/data/12_frames.ipynb #3058e806
 _LARGEST = 10**7 - 1  # four days of video; a date has eight digits
+# A date and a time of day. After a date, 000123 is more likely a frame than a minute past midnight.
+_MOMENT = re.compile(r"(?<!\d)(?:19|20)\d\d(?:[-_.]?\d\d){2}\D{0,4}(?!00\d{4})\d\d(?:[-_.:]?\d\d){2}(?!\d)")
 
 
 def _pattern(path: Path) -> tuple[str, ...]:
     return tuple(re.split(r"\d+", path.stem.casefold()))
+
+
+def _numbers_in(path: Path) -> list[int]:
+    "The numbers in a name. A date with its time of day is one, however it is punctuated."
+    joined = _MOMENT.sub(lambda moment: re.sub(r"\D", "", moment[0]), path.stem)
+    return [int(run) for run in re.findall(r"\d+", joined)]
 
 
 def _without_strays(images: list[Path]) -> list[Path]:
@@ -118,11 +126,11 @@ def _without_strays(images: list[Path]) -> list[Path]:
 
 def _by_name(images: list[Path]) -> dict[int, Path]:
     "The images under the numbers in their names; nothing if they are not numbered."
-    if len(set(map(_pattern, images))) > 1:
+    if len(set(map(_pattern, images))) > 1 or re.search(r"\d[ _]?ms$", images[0].stem):
         return {}
-    columns = list(zip(*([int(run) for run in re.findall(r"\d+", path.stem)] for path in images), strict=True))
+    columns = list(zip(*map(_numbers_in, images), strict=False))
     varying = [column for column in columns if len(set(column)) > 1] or columns[-1:]
-    if len(varying) != 1 or max(map(max, columns)) > _LARGEST:
+    if len(varying) != 1 or max(varying[0]) > _LARGEST or list(varying[0]) != sorted(varying[0]):
         return {}
     named: dict[int, Path] = {}
     for number, path in zip(varying[0], images, strict=True):
@@ -159,13 +167,28 @@ def number_images(
     if not counted.fits(labelled) or paths == counted.paths:
         return by_name or readings[0]
     if not by_name:
+        inside = min(paths) <= min(labelled) and 2 * len(paths.keys() & set(labelled)) > len(labelled) + 1
+        if inside and max(labelled) < len(images) != declared and (bare or not from_cvat):
+            raise InputError(
+                f"{images[0].parent}: frame {min(set(labelled) - paths.keys())} has labels but no image; remove the labels "
+                f"of deleted images or, if the labels count the images, add a seqinfo.ini with seqLength={len(images)}"
+            )
         return counted
 
-    consecutive = max(paths) - min(paths) + 1 == len(paths)
+    steps = np.diff(list(paths))
+    consecutive, thinned = steps.max(initial=1) == 1, len(steps) and steps.min() > 1
     if bare and labelled or declared == max(paths):
         return by_name
-    if from_cvat and not bare or declared == len(images) and (consecutive or labelled):
+    if from_cvat and not bare or declared == len(images) and (consecutive or thinned or labelled):
         return counted
+    if thinned and not labelled:
+        logging.getLogger(__name__).warning(
+            "%s: going by their names, the images are about %d frames apart; if none lie between them, add a "
+            "seqinfo.ini with seqLength=%d",
+            images[0].parent,
+            np.median(steps),
+            len(images),
+        )
     if any(paths[number + by_name.shift] != counted.paths[number] for number in labelled):
         raise InputError(
             f"{images[0].parent}: the labels may go by the numbers in the names, or count {images[0].name} as frame 1; "

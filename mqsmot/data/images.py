@@ -9,6 +9,7 @@ __all__ = ['MAX_PIXELS', 'IMAGE_SUFFIXES', 'Frame', 'check_size', 'rgb_channels'
 # %% ../../nbs/data/02_images.ipynb #bb690af3
 import re
 from contextlib import suppress
+from decimal import Decimal
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
@@ -92,9 +93,15 @@ def to_rgb(image: ArrayLike | Image.Image, bits: int = 8) -> NDArray[np.uint8]:
 IMAGE_SUFFIXES = frozenset({".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
 
 
-def _natural_order(path: Path) -> tuple[list[int | str], str]:
-    parts = re.split(r"(\d+)", path.stem.casefold())
-    return [int(part) if part.isdecimal() else part for part in parts], path.name
+def _in_natural_order(paths: list[Path]) -> list[Path]:
+    counts = any(re.search(r"\d\.\d+0(?!\d)", path.stem) for path in paths)
+    number = re.compile(r"(\d+)" if counts else r"(\d+(?:\.\d+)?)")
+
+    def key(path: Path) -> tuple[list[Decimal | str], str]:
+        parts = number.split(path.stem.casefold())
+        return [Decimal(part) if place % 2 else part for place, part in enumerate(parts)], path.name
+
+    return sorted(paths, key=key)
 
 
 def list_images(folder: str | Path) -> list[Path]:
@@ -106,7 +113,7 @@ def list_images(folder: str | Path) -> list[Path]:
     images = (path for path in files if path.suffix.lower() in IMAGE_SUFFIXES)
     if (Path(folder) / MARKS).is_dir():  # a run's curves, say, are no footage
         images = (path for path in images if not is_own(path))
-    return sorted(images, key=_natural_order)
+    return _in_natural_order(list(images))
 
 # %% ../../nbs/data/02_images.ipynb #1b4f88a0
 _UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError, av.FFmpegError)

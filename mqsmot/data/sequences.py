@@ -12,6 +12,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
@@ -183,11 +184,13 @@ def _with_images(sequence: MotSequence, paths: dict[int, Path], labelled: set[in
             return sequence
         raise InputError(f"{sequence.origin}: seqinfo.ini says {declared} frames, but there are {len(paths)} images")
     sequence = replace(sequence, length=last, missing=runs_between(sorted(paths), last))
-    if labels_only:
+    if labels_only and sequence.size:
         return sequence
     read = ImageFiles(paths)
-    height, width = read(min(paths)).shape[:2]
-    return replace(sequence, read_frame=read, size=(width, height))
+    with suppress(InputError) if labels_only else nullcontext():  # the edge of the picture tells who has left it
+        height, width = read(min(paths)).shape[:2]
+        sequence = replace(sequence, read_frame=None if labels_only else read, size=(width, height))
+    return sequence
 
 
 def _with_video(sequence: MotSequence, path: Path, fps: float | None, decode: bool) -> MotSequence:
@@ -294,7 +297,7 @@ def _search(folder: Path, seen: set[Path]) -> list[Path]:
 def find_sequences(path: Path | str, protocol: str | None = None, labels_only: bool = False) -> list[MotSequence]:
     """The sequence at `path`, or all those below it.
 
-    `protocol` overrides the evidence. With `labels_only`, image files are neither opened nor checked.
+    `protocol` overrides the evidence. With `labels_only`, image files are not checked, and give at most their size.
     """
     path = Path(os.path.abspath(path))  # noqa: PTH100 (a link keeps its own name)
     if not path.exists():

@@ -197,7 +197,12 @@ def labelled_classes(sequences: list[MotSequence]) -> tuple[int, ...]:
 def class_names(sequences: list[MotSequence], known: Mapping[int, str] | None = None) -> dict[int, str]:
     "The name of each class, as far as it is `known` or the `sequences` have it."
     names = dict(known or {})
-    for sequence in {id(each.names): each for each in sequences if each.names}.values():  # stills share theirs
+    named = {id(each.names): each for each in sequences if each.names}.values()  # stills share theirs
+    lists = [names.copy(), *(each.names for each in named)]
+    for sequence in named:
+        from_0 = {number - 1: name for number, name in sequence.names.items()}
+        if from_0 in lists and 0 in from_0 and set(labelled_classes([sequence])) <= from_0.keys():
+            continue
         for number, name in sequence.names.items():
             if names.setdefault(number, name).casefold() != name.casefold():
                 raise InputError(f"{sequence.origin}: class {number} is {name!r} here, but {names[number]!r} elsewhere")
@@ -238,6 +243,17 @@ def _sample(sequences: list[MotSequence]) -> list[MotSequence]:
     return [each.part(first, min(first + more, each.length)) for each, first in zip(chosen, firsts, strict=True)]
 
 
+def _spare(video: MotSequence, share: float) -> tuple[list[MotSequence], list[MotSequence]]:
+    "The parts of `video` to train on, and its last `share` or, if nobody is there, that of the frames up to the last object."
+    taught, last_object = video.taught, pd.DataFrame(video.truth).query("counted")["frame"].max()
+    if (count := int(share * len(taught))) and last_object < taught[-count]:
+        taught = [number for number in taught if number <= last_object]
+    if not (count := int(share * len(taught))):
+        return [video], []
+    after = [video.part(taught[-1] + 1, video.length)] if taught[-1] < video.taught[-1] else []
+    return [video.part(1, taught[-count - 1]), *after], [video.part(taught[-count], taught[-1])]
+
+
 def hold_out(split: Split) -> Split:
     "`split`, which has no validation, with the end of its training data set aside for that."
     share = min(HELD_OUT_SHARE, MOST_HELD_OUT / sum(len(each.taught) for each in sequences_of(split.train)))
@@ -247,9 +263,8 @@ def hold_out(split: Split) -> Split:
         spared = stills[len(stills) - int(share * len(stills)) :]
         kept = stills[: len(stills) - len(spared)]
         for video in (each for each in source.sequences if each.length > 1):
-            if count := int(share * len(video.taught)):
-                spared.append(video.part(video.taught[-count], video.taught[-1]))
-            kept.append(video.part(1, video.taught[-count - 1]) if count else video)
+            rest, end = _spare(video, share)
+            kept, spared = kept + rest, spared + end
         sources.append(Source(kept, source.weight))
         held_out += spared
     enough = sum(len(each.taught) for each in held_out) >= FEWEST_HELD_OUT and has_objects(held_out)

@@ -13,12 +13,12 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import linear_sum_assignment
 
-from ..data.coverage import Runs, runs_between, spell
+from ..data.coverage import Runs, merge, runs_between, spell, within
 from ..data.labels import UNKNOWN
 from ..data.sequences import MotSequence, half_range
 from .metrics import corners_and_areas, overlaps
 
-# %% ../../nbs/evaluation/09_mismatches.ipynb #dcb4cf0a
+# %% ../../nbs/evaluation/09_mismatches.ipynb #2efc0c6c
 @dataclass(frozen=True)
 class LeftOut:
     "Labelled frames that a result does not seem to cover."
@@ -31,19 +31,32 @@ class LeftOut:
         return f"no rows for frames {spell(self.frames)}: {self.cause}"
 
 
-def left_out(sequence: MotSequence, tracks: pd.DataFrame) -> LeftOut | None:
-    "The frames of `sequence` that `tracks` leave out, if they hold a good share of its true boxes."
-    assert sequence.truth is not None
-    true, found = sequence.truth["frame"][sequence.truth["counted"]], tracks["frame"].value_counts().sort_index()
-    if len(found) < 2 or true.empty:
-        return None
-    first, last, stride = found.index[0], found.index[-1], int(np.gcd.reduce(np.diff(found.index)))
-    grid = range(first, last + 1, stride)
-    expected = true[true.between(first, last) & ((true - first) % stride == 0)].drop_duplicates()
-    steady = expected.isin(found.index).mean() >= 0.8
-    if steady and len(found) >= 3 and ((true - first) % stride > 0).mean() >= 0.2:
-        return LeftOut(runs_between(grid, sequence.length), f"was it tracked with --stride {stride}?")
+def _is_steady(truth: pd.DataFrame, found: pd.Index) -> bool:
+    "Whether, from the first to the last of the frames `found`, nearly all with true boxes are among them."
+    return bool(truth["frame"][truth["frame"].between(found[0], found[-1])].drop_duplicates().isin(found).mean() >= 0.8)
 
+
+def _strided(sequence: MotSequence, truth: pd.DataFrame, found: pd.Index) -> LeftOut | None:
+    regular = found[~within(found - 1, sequence.missing)]  # the first frame after a gap is tracked out of turn
+    regular = regular if len(regular) >= 3 else found
+    stride = int(np.gcd.reduce(np.diff(regular)))
+    grid = found.union(range((regular[0] - 1) % stride + 1, sequence.length + 1, stride))
+    on_grid = truth["frame"].isin(grid)
+    no_accident = len(regular) >= 8 or len(regular) >= 3 and _is_steady(truth[on_grid], found)
+    if no_accident and on_grid.mean() <= 0.8:
+        return LeftOut(runs_between(grid.tolist(), sequence.length), f"was it tracked with --stride {stride}?")
+    return None
+
+
+def _dropped(truth: pd.DataFrame, tracks: pd.DataFrame, frame: int, beyond: pd.Series) -> int:
+    "How many of the objects that `tracks` follow in `frame` are also in the true rows `beyond` it."
+    true, found = truth[truth["frame"] == frame], tracks[tracks["frame"] == frame]
+    followed = overlaps(corners_and_areas(true), corners_and_areas(found)).max(1) >= 0.5
+    return int(true["id"][followed].isin(truth["id"][beyond]).sum())
+
+
+def _cut_short(sequence: MotSequence, truth: pd.DataFrame, tracks: pd.DataFrame, found: pd.Index) -> LeftOut | None:
+    true, first, last, steady = truth["frame"], found[0], found[-1], _is_steady(truth, found)
     head, tail = (true < first).mean() >= 0.2, (true > last).mean() >= 0.2
     frames = ((1, first - 1),) * bool(head) + ((last + 1, sequence.length),) * bool(tail)
     if not frames:
@@ -52,9 +65,22 @@ def left_out(sequence: MotSequence, tracks: pd.DataFrame) -> LeftOut | None:
     halves = {sequence.numbers[middle - 1]: "train", count - middle: "val"}
     if steady and tail and last in halves:
         return LeftOut(frames, f"it is as long as one half; did you mean --half {halves[last]}?")
-    late = head and found.iloc[0] > 1 and first - true.min() >= 5  # many trackers wait a few frames to confirm a track
-    abrupt = late or tail and found.iloc[-1] > 1
+    grace = 5  # frames, for a tracker to confirm an object, or for a lost one to get out of the picture
+    late = head and _dropped(truth, tracks, first, true <= first - grace) > 1
+    abrupt = late or tail and _dropped(truth, tracks, last, true >= last + grace) > 1
     return LeftOut(frames, "was tracking interrupted, or was only a part of the video tracked?", steady and abrupt)
+
+
+def left_out(sequence: MotSequence, tracks: pd.DataFrame) -> LeftOut | None:
+    "The frames of `sequence` that `tracks` leave out, if they hold a good share of its true boxes."
+    assert sequence.truth is not None
+    truth, found = sequence.truth[sequence.truth["counted"]], pd.Index(np.unique(tracks["frame"]))
+    if len(found) < 2 or truth.empty:
+        return None
+    if not (strided := _strided(sequence, truth, found)):
+        return _cut_short(sequence, truth, tracks, found)
+    short = _cut_short(sequence, truth[~within(truth["frame"], strided.frames)], tracks, found)
+    return LeftOut(merge(strided.frames + short.frames), f"{strided.cause} And {short.cause}") if short else strided
 
 # %% ../../nbs/evaluation/09_mismatches.ipynb #d7862f88
 def _sample(truth: pd.DataFrame, tracks: pd.DataFrame, offset: int = 0) -> Iterator[pd.DataFrame]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from ..data.coverage import Runs, spell, within
+from ..data.coverage import Runs, merge, spell, within
 from ..data.labels import UNKNOWN, read_mot, refuse_rows
 from ..data.sequences import MotSequence, find_sequences, half_range
 from ..data.splits import has_objects, labelled_classes
@@ -49,8 +49,18 @@ def _check_numbers(whole: MotSequence, part: MotSequence, tracks: pd.DataFrame, 
         )
 
 
+def _doubtful(part: MotSequence, tracks: pd.DataFrame, frames: str | None) -> Runs:
+    "Speak up if many of the `tracks` lie in frames that may not be labelled. Returns those, if they are not to be scored."
+    runs = tuple(sorted(set(part.untaught) - set(part.unlabelled)))
+    if tracks.empty or part.protocol != "plain" or within(tracks["frame"], runs).mean() < 0.2:
+        return ()
+    outcome = "are not scored" if frames else "count as false (--frames shared leaves them out)"
+    _log.warning("%s: frames %s may not have been labelled; the boxes in them %s", part.name, spell(runs), outcome)
+    return runs if frames else ()
+
+
 def _fit(whole: MotSequence, part: MotSequence, tracks: pd.DataFrame, path: Path, frames: str | None) -> Runs:
-    "Check `tracks` against `part`. Returns the frames that they leave out, if those are not to be scored."
+    "Check `tracks` against `part`. Returns the frames that only one of them covers, if those are not to be scored."
     end = "" if part is whole else " of this half (renumbered from 1)"
     refuse_rows(
         path, tracks, tracks["frame"] > part.length, f"frame {{frame}} is past the last frame{end}, {part.length}"
@@ -67,12 +77,13 @@ def _fit(whole: MotSequence, part: MotSequence, tracks: pd.DataFrame, path: Path
         _log.warning(
             "%s: frames %s seem not to be labelled, and are not scored (%s)", part.name, spell(part.unlabelled), _ANYWAY
         )
+    doubtful = _doubtful(part, tracks, frames)
     if not (finding := left_out(part, tracks)):
-        return ()
+        return doubtful
     if finding.sure and frames is None:
         raise InputError(f"{path} has {finding} (--frames all counts those as missed, --frames shared leaves them out)")
     _log.warning("%s has %s They %s.", path, finding, "are not scored" if frames else "count as missed")
-    return finding.frames if frames else ()
+    return merge(finding.frames + doubtful) if frames else ()
 
 
 def _pair(

@@ -245,6 +245,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'mqsmot.data.checks._refuse_copies': ('data/checks.html#_refuse_copies', 'mqsmot/data/checks.py'),
                                     'mqsmot.data.checks._refuse_overlaps': ('data/checks.html#_refuse_overlaps', 'mqsmot/data/checks.py'),
                                     'mqsmot.data.checks._step': ('data/checks.html#_step', 'mqsmot/data/checks.py'),
+                                    'mqsmot.data.checks._thumbnails': ('data/checks.html#_thumbnails', 'mqsmot/data/checks.py'),
                                     'mqsmot.data.checks._unique': ('data/checks.html#_unique', 'mqsmot/data/checks.py'),
                                     'mqsmot.data.checks._without_look_alikes': ( 'data/checks.html#_without_look_alikes',
                                                                                  'mqsmot/data/checks.py'),

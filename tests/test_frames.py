@@ -275,6 +275,16 @@ def test_a_copy_of_training_frames_is_no_validation(tmp_path, scene, copy):
     assert len(read_split(train, validate=tmp_path / "val").train[0].sequences[0].taught) == 16
 
 
+def test_others_on_the_same_path_before_a_fixed_camera_are_no_copy(tmp_path):
+    for name, speed, shade in ("train/monday", 2, 90), ("val/tuesday", 3, 200):
+        folder = task(tmp_path / name, "{}.png", [], {n: speed * n for n in range(1, 13)})
+        for n in range(1, 13):
+            picture = Image.new("L", (256, 64), 30)
+            picture.paste(shade, (speed * n, 20, speed * n + 8, 28))
+            picture.save(folder / f"img1/{n}.png")
+    assert list(read_split(tmp_path).train[0].sequences[0].taught) == list(range(1, 13))
+
+
 def test_holding_out_spares_the_end_of_what_is_labelled(tmp_path, scene):
     folder = write_sequence(generate_scene(4, people=3, frames=40), tmp_path / "walk")
     rows = np.array([[n, 1, 30 + n, 40, 15, 40, 1, 1, 1] for n in range(1, 31)])

@@ -166,6 +166,8 @@ def test_a_tracker_falls_silent_when_those_it_can_see_have_left(evaluate):
     couple = walkers(1, 1, frames=range(1, 11))
     truth = pd.concat([couple, walkers(1, frames=range(1, 31)).assign(id=9, left=500)])
     assert evaluate(truth, couple, 30)[["CLR_TP", "CLR_FN"]].tolist() == [20, 30]
+    abreast = walkers(1, 1, frames=range(1, 31)).eval("left = frame + 5 * id")  # one box on two people is one track
+    assert evaluate(abreast, walkers(1), 30)["CLR_TP"] == 10
 
 
 def test_one_person_labelled_in_part(evaluate, caplog):

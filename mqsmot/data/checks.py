@@ -102,10 +102,21 @@ def _files(sequence: MotSequence) -> Iterator[tuple[int, Path]]:
     return ((number, file) for number in boxed if (file := sequence.file(number)))
 
 
-def _look_alike(*frames: tuple[MotSequence, int]) -> bool:
-    pictures = [Image.fromarray(each.read_frame(number)) for each, number in frames if each.read_frame]
-    a, b = (np.asarray(picture.convert("L").resize((32, 32), Image.Resampling.BOX), float) for picture in pictures)
-    return bool(abs(a - b).mean() < 3)
+def _thumbnails(sequence: MotSequence, number: int) -> list[np.ndarray]:
+    "A frame, and the largest of its boxes, in a few grey pixels."
+    assert sequence.read_frame is not None and sequence.truth is not None
+    picture = Image.fromarray(sequence.read_frame(number)).convert("L")
+    boxes = sequence.truth[sequence.truth["frame"] == number][BOX].to_numpy()
+    left, top, width, height = boxes[boxes[:, 2:].prod(1).argmax()]
+    right, bottom = np.clip([left + width, top + height], 1, picture.size)
+    box = (*np.clip([left, top], 0, [right - 1, bottom - 1]), right, bottom)
+    views = picture.resize((32, 32), Image.Resampling.BOX), picture.resize((4, 4), Image.Resampling.BOX, box)
+    return [np.asarray(view, float) for view in views]
+
+
+def _look_alike(one: tuple[MotSequence, int], other: tuple[MotSequence, int]) -> bool:
+    whole, boxed = (abs(a - b).mean() for a, b in zip(_thumbnails(*one), _thumbnails(*other), strict=True))
+    return bool(whole < 3 and boxed < 15)  # scaling and compression blur a small box far more
 
 
 def _refuse_overlaps(train: list[MotSequence], validate: list[MotSequence]) -> None:

@@ -51,8 +51,9 @@ def _strided(sequence: MotSequence, truth: pd.DataFrame, found: pd.Index) -> Lef
 def _dropped(truth: pd.DataFrame, tracks: pd.DataFrame, frame: int, beyond: pd.Series) -> int:
     "How many of the objects that `tracks` follow in `frame` are also in the true rows `beyond` it."
     true, found = truth[truth["frame"] == frame], tracks[tracks["frame"] == frame]
-    followed = overlaps(corners_and_areas(true), corners_and_areas(found)).max(1) >= 0.5
-    return int(true["id"][followed].isin(truth["id"][beyond]).sum())
+    iou = overlaps(corners_and_areas(true), corners_and_areas(found))
+    followed = true["id"].iloc[np.unique(iou.argmax(0)[iou.max(0) >= 0.5])] if len(true) else true["id"]
+    return int(followed.isin(truth["id"][beyond]).sum())
 
 
 def _cut_short(sequence: MotSequence, truth: pd.DataFrame, tracks: pd.DataFrame, found: pd.Index) -> LeftOut | None:
@@ -68,7 +69,7 @@ def _cut_short(sequence: MotSequence, truth: pd.DataFrame, tracks: pd.DataFrame,
     grace = 5  # frames, for a tracker to confirm an object, or for a lost one to get out of the picture
     late = head and _dropped(truth, tracks, first, true <= first - grace) > 1
     abrupt = late or tail and _dropped(truth, tracks, last, true >= last + grace) > 1
-    return LeftOut(frames, "was tracking interrupted, or was only a part of the video tracked?", steady and abrupt)
+    return LeftOut(frames, "was tracking interrupted, or was only a part tracked, as with --half?", steady and abrupt)
 
 
 def left_out(sequence: MotSequence, tracks: pd.DataFrame) -> LeftOut | None:
@@ -80,7 +81,7 @@ def left_out(sequence: MotSequence, tracks: pd.DataFrame) -> LeftOut | None:
     if not (strided := _strided(sequence, truth, found)):
         return _cut_short(sequence, truth, tracks, found)
     short = _cut_short(sequence, truth[~within(truth["frame"], strided.frames)], tracks, found)
-    return LeftOut(merge(strided.frames + short.frames), f"{strided.cause} And {short.cause}") if short else strided
+    return LeftOut(merge(strided.frames + short.frames), f"{strided.cause} Also, {short.cause}") if short else strided
 
 # %% ../../nbs/evaluation/09_mismatches.ipynb #d7862f88
 def _sample(truth: pd.DataFrame, tracks: pd.DataFrame, offset: int = 0) -> Iterator[pd.DataFrame]:

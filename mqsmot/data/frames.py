@@ -170,8 +170,8 @@ def number_images(
         inside = min(paths) <= min(labelled) and 2 * len(paths.keys() & set(labelled)) > len(labelled) + 1
         if inside and max(labelled) < len(images) != declared and (bare or not from_cvat):
             raise InputError(
-                f"{images[0].parent}: frame {min(set(labelled) - paths.keys())} has labels but no image; remove the labels "
-                f"of deleted images or, if the labels count the images, add a seqinfo.ini with seqLength={len(images)}"
+                f"{images[0].parent}: frame {min(set(labelled) - paths.keys())} has labels but no image; remove "
+                f"the labels of deleted images or, to count the images, add a seqinfo.ini with seqLength={len(images)}"
             )
         return counted
 

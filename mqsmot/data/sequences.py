@@ -189,7 +189,7 @@ def _with_images(sequence: MotSequence, paths: dict[int, Path], labelled: set[in
     read = ImageFiles(paths)
     with suppress(InputError) if labels_only else nullcontext():  # the edge of the picture tells who has left it
         height, width = read(min(paths)).shape[:2]
-        sequence = replace(sequence, read_frame=None if labels_only else read, size=(width, height))
+        return replace(sequence, read_frame=None if labels_only else read, size=(width, height))
     return sequence
 
 

@@ -244,7 +244,7 @@ def _sample(sequences: list[MotSequence]) -> list[MotSequence]:
 
 
 def _spare(video: MotSequence, share: float) -> tuple[list[MotSequence], list[MotSequence]]:
-    "The parts of `video` to train on, and its last `share` or, if nobody is there, that of the frames up to the last object."
+    "The parts of `video` to train on, and its last `share` or, if that is empty, the last that has objects."
     taught, last_object = video.taught, pd.DataFrame(video.truth).query("counted")["frame"].max()
     if (count := int(share * len(taught))) and last_object < taught[-count]:
         taught = [number for number in taught if number <= last_object]

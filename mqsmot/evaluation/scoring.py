@@ -50,7 +50,7 @@ def _check_numbers(whole: MotSequence, part: MotSequence, tracks: pd.DataFrame, 
 
 
 def _doubtful(part: MotSequence, tracks: pd.DataFrame, frames: str | None) -> Runs:
-    "Speak up if many of the `tracks` lie in frames that may not be labelled. Returns those, if they are not to be scored."
+    "Warn if many `tracks` lie in frames that may not be labelled. Returns those, if they are not to be scored."
     runs = tuple(sorted(set(part.untaught) - set(part.unlabelled)))
     if tracks.empty or part.protocol != "plain" or within(tracks["frame"], runs).mean() < 0.2:
         return ()

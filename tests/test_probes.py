@@ -78,7 +78,8 @@ def test_what_an_edit_makes_stale(edits, stale, recorded, tmp_path):
 @pytest.mark.slow
 def test_another_processor_answers_alike():
     trials = [
-        Scale("laptop").trial(*row) for row in [("table-5.10", "Shadow queries"), ("paper-table-1", "Motion prior")]
+        Scale("laptop").trial(*row)
+        for row in [("table-5.15", "Kalman + shadow queries"), ("paper-table-1", "Motion prior")]
     ]
     wanted = [*trials, *(trial.run for trial in trials), Measurement(contest, (None, "TPM relative", Plan(), True))]
     probes = {probe.name: probe for each in wanted for probe in probes_of(each)}

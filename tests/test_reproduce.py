@@ -21,6 +21,7 @@ from mqsmot.files import InputError
 from mqsmot.lab.datasets import load, missing_sequences
 from mqsmot.lab.laboratory import Lab
 from mqsmot.lab.records import COMMITTED, Archive, read_record
+from mqsmot.lab.reproduce import reproduce
 from mqsmot.lab.runs import Run
 from mqsmot.lab.scales import Scale
 from mqsmot.lab.tables import EXPERIMENTS, catalogue, read_asset
@@ -118,6 +119,20 @@ def test_a_stale_trial_is_scored_again_but_not_trained(lab):
     lab.ablation("table-5.10")
     assert not changed(lab.out, before) and lab.archive.is_current(trial)
     assert lab.archive.found(trial)["scores"] == before[trial.run.name]["evaluations"]["default"]["scores"]
+
+
+def test_a_changed_row_is_shown_before_and_after(lab, monkeypatch, caplog):
+    trial = lab.scale.trial("table-5.10", "Baseline")
+    record = lab.archive.read(trial.run)
+    scores = record["evaluations"]["default"]["scores"]["COMBINED"]
+    now, scores["HOTA"], record["stamp"]["method"] = scores["HOTA"], scores["HOTA"] + 7, 0
+    lab.archive.write(trial.run, record)
+    monkeypatch.setattr("mqsmot.lab.reproduce._execute", lambda *_: [])
+    monkeypatch.setattr("mqsmot.lab.reproduce.write_report", lambda *_: None)
+    with caplog.at_level("INFO", "mqsmot"):
+        reproduce(["table-5.10"], "toy", out=lab.out, **BRIEF)
+    (line,) = (line.strip() for line in caplog.text.splitlines() if " -> " in line)
+    assert line == f"Baseline (generated, for MOT17): HOTA {now + 7:.1f} -> {now:.1f}, -7.0, no repeats"
 
 
 def test_a_record_says_what_made_it(lab):

@@ -153,7 +153,8 @@ def _tracking(run: Run, settings: tuple[tuple[str, Any], ...], tuning: int) -> l
         numbers += [tracks.ids.sum(), tracks.boxes.sum() / 100, answers.boxes.double().sum(), answers.scores.sum()]
     found = make_trial(trial, folder)
     numbers += [found["scores"][COMBINED][name] / 10 for name in HEADLINE]
-    return [*numbers, *found["tuned"].values(), *(count for _, count in sorted(found["answers"].items()))]
+    # Only the sum: a shadow with its track's anchor ties with it, and rounding then picks the winner.
+    return [*numbers, *found["tuned"].values(), sum(found["answers"].values())]
 
 
 def _scoring() -> list[float]:

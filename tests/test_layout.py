@@ -49,13 +49,14 @@ def test_each_notebook_has_a_number_of_its_own():
     ("test", "home"),
     [
         (r"""[=!]= ["']tpm["']|isinstance\([^)]*(KalmanFilter|TrajectoryPredictor)""", "motion."),
-        (r"\.geometry [=!]=|(config|model)\.geometry\b(?!\"| import)", "model.variants.assembly"),
+        (r"\.geometry [=!]=|(config|model)\.geometry\b(?!\"| import)", ASSEMBLY[1]),
     ],
     ids=["motion model", "geometry"],
 )
 def test_only_one_place_asks_which(test, home):
     asking = [module for module, source in sources() if re.search(test, source) and module != "_modidx"]
-    assert [module for module in asking if not module.startswith(home)] == []
+    describing = "lab.laboratory"  # names a run's settings under its table
+    assert [module for module in asking if not module.startswith((home, describing))] == []
 
 
 NEW_TRUNK = """

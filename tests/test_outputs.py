@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, redirect_stderr, suppress
 from io import StringIO
 from pathlib import Path
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -105,7 +106,8 @@ def commands(track, eager, tmp_path, monkeypatch):
     "For each command that writes: the arguments that send it to `out`, and a file that it writes there."
     write_sequence(generate_scene(500, frames=3), tmp_path / "scene")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / ".cache"))
-    monkeypatch.setattr("torch.onnx.export", lambda step, inputs, path, **_: path.write_bytes(b"graph"))  # takes long
+    program = SimpleNamespace(save=lambda path, **_: path.write_bytes(b"graph"))
+    monkeypatch.setattr("torch.onnx.export", lambda *_, **__: program)  # the real one takes long
 
     def arguments(name, out="out"):
         return {

@@ -36,7 +36,7 @@ def palette(pixels: Tensor) -> Tensor:
     axes = (red + green + blue) / 3, 0.5 + 3 * (red - green), 0.5 + 3 * ((red + green) / 2 - blue)
     bins = torch.arange(BINS, device=pixels.device)
     a, b, c = ((1 - (axis.clamp(0, 1)[..., None] * (BINS - 1) - bins).abs()).clamp(min=0) for axis in axes)
-    shares = (a[..., None, None] * b[..., None, :, None] * c[..., None, None, :]).mean(pixels.ndim - 2)
+    shares: Tensor = (a[..., None, None] * b[..., None, :, None] * c[..., None, None, :]).mean(pixels.ndim - 2)
     return shares.flatten(-3).sqrt()
 
 # %% ../../../nbs/model/variants/07_camera.ipynb #4f1bc50b

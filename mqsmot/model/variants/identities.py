@@ -208,7 +208,8 @@ class IdentityHead(nn.Module):
 
     def logits(self, seen: Sightings, roster: Roster, clues: Tensor) -> Tensor:
         "What tracking goes by. A change of id must win clearly, or it would flicker; another class never wins."
-        return (self(clues) + clues[..., 0]).masked_fill(seen.labels[:, None] != roster.labels, -1e4)
+        logits: Tensor = self(clues) + clues[..., 0]
+        return logits.masked_fill(seen.labels[:, None] != roster.labels, -1e4)
 
 # %% ../../../nbs/model/variants/08_identities.ipynb #c0ca2b44
 NEW = -1

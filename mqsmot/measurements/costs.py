@@ -13,7 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -140,7 +140,8 @@ def _timed(function: Callable[..., T], *arguments: Any) -> tuple[T, float]:
 
 def _row(name: str, sequences: list[MotSequence], timed: _Timed) -> dict[str, Any]:
     scores = score(sequences, {key: to_table(tracks for tracks, _ in frames) for key, frames in timed.items()})
-    milliseconds = 1000 * median(seconds for frames in timed.values() for _, seconds in frames)
+    # The mean, since a median would pass over the key frames. A first frame also prepares the weights.
+    milliseconds = 1000 * mean(seconds for frames in timed.values() for _, seconds in frames[1:] or frames)
     return {"row": name, "ms a frame": milliseconds, **scores.loc[COMBINED, HEADLINE].to_dict()}
 
 

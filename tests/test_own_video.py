@@ -182,11 +182,19 @@ def test_filling_crosses_the_stride_in_text_film_and_table(track, toy_weights, s
     assert differences[0] < differences[1]
 
 
-def test_filling_crosses_an_occlusion(track, tmp_path):
-    empty = generate_scene(500, people=0).read_frame(1)
-    video = encode(tmp_path / "a.mov", [IMAGES[0]] * 3 + [empty] * 2 + [IMAGES[0]] * 2, "mjpeg")
-    assert set(track(video, "--set", "revive=0.3")["frame"]) == {1, 2, 3, 6, 7}
-    assert set(track(video, "--set", "revive=0.3", "--fill")["frame"]) == set(range(1, 8))
+def test_filling_crosses_an_occlusion(track, tmp_path, monkeypatch):
+    "The gap is scripted, since whether a toy model lets go of someone depends on how its training rounded."
+    step, calls = Tracker.step, []
+
+    def blind_in_frames_4_and_5(*args, **kwargs):
+        calls.append(tracks := step(*args, **kwargs))
+        rows = slice(0 if len(calls) % 7 in (4, 5) else None)
+        return type(tracks)(tracks.ids[rows], tracks.boxes[rows], tracks.scores[rows], tracks.labels[rows])
+
+    monkeypatch.setattr(Tracker, "step", blind_in_frames_4_and_5)
+    video = encode(tmp_path / "a.mov", [IMAGES[0]] * 7, "mjpeg")
+    assert set(track(video)["frame"]) == {1, 2, 3, 6, 7}
+    assert set(track(video, "--fill")["frame"]) == set(range(1, 8))
     assert track(video, "--set", "detect=1", "--fill", "--video").empty
 
 

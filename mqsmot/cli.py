@@ -6,12 +6,10 @@
 __all__ = ['build_parser', 'main']
 
 # %% ../nbs/06_cli.ipynb #9494f84f
-import ctypes
 import gc
 import json
 import logging
 import os
-import platform
 import re
 import signal
 import sys
@@ -23,6 +21,7 @@ from pathlib import Path
 from threading import current_thread, main_thread
 from typing import Any
 
+from .backends.memory import keep_freed_memory
 from .files import InputError, claim, need
 
 # %% ../nbs/06_cli.ipynb #dcbf3762
@@ -37,14 +36,6 @@ def _importing() -> Iterator[None]:
         gc.enable()
 
 
-def _keep_freed_memory() -> None:
-    "Each frame needs the memory that the last one freed. Stop glibc from handing it back to the system in between."
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-        for option, megabytes in (trim_threshold, 1024), (top_pad, 64), (mmap_threshold, 32):
-            ctypes.CDLL(None).mallopt(option, megabytes << 20)
-
-
 def _track(args: Namespace) -> None:
     from mqsmot.data.sequences import find_sequences
     from mqsmot.tracking.footage import find_footage, protect_inputs
@@ -54,7 +45,6 @@ def _track(args: Namespace) -> None:
     found = [footage.paced(args.stride, args.fps) for footage in find_footage(args.source, args.half)]
     archive = [args.out / f"{args.submission}.zip"] if args.submission else []
     with claim(*protect_inputs(found, args.out, args.video), *archive):  # bad input fails before PyTorch loads
-        _keep_freed_memory()
         with _importing():
             from mqsmot.config import parse_settings
             from mqsmot.tracking.to_files import server_names, track_footage, write_submission
@@ -292,6 +282,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     logging.basicConfig(format="%(message)s")
     logging.getLogger("mqsmot").setLevel(logging.INFO)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")  # or each of its retries is a line
+    keep_freed_memory()
     if current_thread() is main_thread():  # no other may handle signals
         signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

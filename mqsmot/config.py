@@ -67,6 +67,8 @@ class ModelConfig:
     "Whether the decoder knows boxes by their place in the image, or by their size and their neighbours."
     dense_proposals: bool = False
     "Train several proposals for each object and thin them by NMS, instead of one."
+    shortlist: Whole = 0
+    "Only so many of the best-scored cells propose a box and get the encoder loss; 0 is all."
     cues: bool = False
     "Tell each query its last score and how uncertain its anchor is."
     refine: bool = True
@@ -97,6 +99,8 @@ class ModelConfig:
     def __post_init__(self) -> None:
         if self.width % self.heads or self.width % 4:
             raise ValueError("width must be a multiple of heads, and of 4")
+        if self.shortlist and (self.dense_proposals or self.shortlist < self.queries):
+            raise ValueError("a shortlist is at least as long as queries, and does not go with dense_proposals")
         if self.previous_frame and self.base in ("two_stage", "mqs"):
             raise ValueError("previous_frame needs learned queries: base deformable or dab")
 
@@ -175,6 +179,20 @@ class ClipConfig:
     "The same for still images."
     colour: Fraction = 0.0
     "Strength of the changes in hue, saturation, contrast and brightness of crops."
+    passers_by: Whole = 0
+    "How many of the `cut_outs` walk through a clip, on average."
+    cut_outs: str = ""
+    "A folder of PNG files, each with one object of the first class on a transparent background."
+    obstacles: Whole = 0
+    "How many obstacles are painted in front of a clip's objects, on average."
+    tiled: Fraction = 0.0
+    "The share of the still images that are shown together with three others."
+
+    def __post_init__(self) -> None:
+        if self.passers_by and not self.cut_outs:
+            raise ValueError("passers_by needs a folder of cut_outs")
+        if self.style == "whole" and (self.passers_by or self.obstacles or self.tiled):
+            raise ValueError("style=whole leaves the frames as they are, so passers_by, obstacles and tiled must be 0")
 
 # %% ../nbs/01_config.ipynb #15e5a6b0
 @dataclass(frozen=True, config=STRICT)
@@ -243,6 +261,8 @@ class TrainingConfig:
     "p_FN: the chance that a track is dropped, so that its object must be found again."
     false_positives: Fraction = 0.1
     "p_FP: the chance, for each track, that a track on background is added."
+    ghosts: bool = False
+    "The false tracks that the tracker itself starts, or drifts into, live on for as long as it keeps them."
     anchor_noise: Amount = 0.0
     "Noise on the anchors of track queries, as λ in Eq. 3.2."
     optimiser: Literal["adamw", "muon"] = "adamw"
@@ -350,6 +370,8 @@ class Config:
             raise ValueError("model.previous_frame needs all maps of each frame, so tracking.reuse must be 0")
         if self.training.frozen_features and self.model.previous_frame:
             raise ValueError("model.previous_frame learns in the features, so training.frozen_features must be off")
+        if self.training.recipe == "last_frame" and self.training.ghosts:
+            raise ValueError("training.ghosts needs tracks that live by their scores, not training.recipe=last_frame")
         if self.training.recipe != "all_frames" and self.model.interaction:
             raise ValueError("model.interaction learns only with training.recipe=all_frames")
 

@@ -28,11 +28,13 @@ def sources():
 @pytest.fixture(scope="session")
 def toy_weights(sources, tmp_path_factory):
     "The folder of a `toy` model trained from scratch."
+    from mqsmot.backends.threads import at_most_threads
     from mqsmot.presets import TOY
     from mqsmot.training.loop import train
 
     folder = tmp_path_factory.mktemp("toy")
-    train(TOY, sources, folder)
+    with at_most_threads(1):  # so that the weights do not depend on the number of cores
+        train(TOY, sources, folder)
     return folder
 
 

@@ -62,7 +62,7 @@ def test_every_experiment_with_a_minimal_budget(tmp_path):
     budget = ["--set", "training.steps=3", "--warm-up", "3", "--seeds", "1", "--frames", "3"]
     command = [sys.executable, "-m", "mqsmot", "reproduce", "all", "--scale", "toy", "--out", tmp_path, *budget]
     subprocess.run(command, check=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
-    for name in catalogue():
+    for name in catalogue().keys() - BUDGETS["toy"].passed_over:
         page = page_of(name, tmp_path)
         suffixes = (".png", ".pdf") if page.parent.name == "figures" else (".md", ".tex")
         assert all(page.with_suffix(suffix).stat().st_size > 200 for suffix in suffixes)

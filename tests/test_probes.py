@@ -18,8 +18,9 @@ from mqsmot.lab.probes import Code, ask_afresh
 from mqsmot.lab.records import COMMITTED, Archive, Measurement, probes_of, read_record
 from mqsmot.lab.runs import Run
 from mqsmot.lab.scales import Scale
-from mqsmot.measurements.costs import ours_by_size, time_by_part
+from mqsmot.measurements.costs import time_by_part
 from mqsmot.measurements.motion import Plan, contest
+from mqsmot.measurements.shipped import tracked
 from mqsmot.presets import TOY
 
 RELEASE = json.loads((PACKAGE / "assets/probes-0.2.0.json").read_text())
@@ -120,7 +121,7 @@ def test_a_higher_method_version_makes_runs_stale(tmp_path, monkeypatch):
 
 def test_only_a_measurement_that_reads_weights_follows_them(tmp_path):
     archive, weights = Archive(tmp_path), tmp_path / "lite.safetensors"
-    jobs = [Measurement(ours_by_size, (Data("MOT17", "probe"), weights, (1,))), Measurement(time_by_part, (TOY, 1))]
+    jobs = [Measurement(tracked, (Data("MOT17", "probe"), weights, {})), Measurement(time_by_part, (TOY, 1))]
     weights.write_bytes(b"as shipped")
     for job in jobs:
         archive.write(job, {"stamp": archive.stamp(job)})
@@ -129,7 +130,8 @@ def test_only_a_measurement_that_reads_weights_follows_them(tmp_path):
 
 
 def test_the_rows_do_not_read_the_shipped_weights():
-    stamps = [read_record(path)["stamp"] for path in COMMITTED.glob("records/*.json")]
-    assert sum("lite.safetensors" in stamp["weights"] for stamp in stamps) == 1
+    stamps = {path.stem: read_record(path)["stamp"] for path in COMMITTED.glob("records/*.json")}
+    readers = {name.rpartition("-")[0] for name, stamp in stamps.items() if "lite.safetensors" in stamp["weights"]}
+    assert readers == {"tracked", "box-matchers", "frame-time"}
     run = Scale("laptop").trial("table-5.10", "Baseline").run
     assert Archive(COMMITTED).stamp(run)["weights"]["shipped"] == "2c666277afa7193a"  # the file of release 0.2.0

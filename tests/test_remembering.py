@@ -48,8 +48,10 @@ def test_people_get_their_ids_back_after_a_second_of_hiding(taught):
             tracker = Tracker.from_pretrained(taught, end_at_cuts=False, **settings)
             frames = pictures(seed, frames=22)
             before = [tracker.update(frame) for frame in frames[:10]][-1]
-            assert not [tracker.update(0 * frame + 128) for frame in frames[10:20]][-1]
-            count += len(set(before.ids) & set(tracker.update(frames[20]).ids))
+            blank = [tracker.update(0 * frame + 128) for frame in frames[10:20]]
+            assert not blank[-1]
+            lost = set(before.ids).difference(*(tracks.ids for tracks in blank[3:]))  # a toy track can linger
+            count += len(lost & set(tracker.update(frames[20]).ids))
         return count
 
     assert kept() >= 10 and kept(remember=0) == kept(remember=5) == 0

@@ -1,6 +1,7 @@
 """The shipped weights on the demo clip, and the recipe that made them."""
 
 import json
+import runpy
 import subprocess
 from itertools import islice
 from pathlib import Path
@@ -63,13 +64,15 @@ def test_a_panorama_keeps_its_people():
 
 
 def test_the_records_belong_to_the_weights():
-    first, second = (json.loads((RESULTS / f"lite/stage-{stage}/run.json").read_text()) for stage in (1, 2))
-    (tensors, config), (earlier, earlier_config) = read_weights(SHIPPED_WEIGHTS), read_weights(STAGE_1)
+    first, second, third = (json.loads((RESULTS / f"lite/stage-{stage}/run.json").read_text()) for stage in (1, 2, 3))
+    config, (earlier, earlier_config) = read_weights(SHIPPED_WEIGHTS)[1], read_weights(STAGE_1)
     assert first.pop("format") == 1
     recorded = Record(**first | {"settings": earlier_config.flat()})
     assert all(name.startswith("tracking.") for name in recorded.differences(Record(**first)))
-    assert second["start"] == weights_fingerprint(earlier) and earlier_config.set(second["changes"]) == config
-    assert all(tensors[name].equal(tensor) for name, tensor in earlier.items())
+    assert second["start"] == third["start"] == weights_fingerprint(earlier)
+    assert second["losses"][-1]["step"] == second["settings"]["training.steps"]
+    thresholds = runpy.run_path(RESULTS / "lite/stage_3.py")["THRESHOLDS"]
+    assert earlier_config.set(third["changes"] | thresholds) == config
 
 
 def test_a_fine_tuning_of_earlier_shipped_weights_resumes(tmp_path, monkeypatch):
@@ -85,7 +88,7 @@ def test_a_fine_tuning_of_earlier_shipped_weights_resumes(tmp_path, monkeypatch)
 
 @pytest.mark.slow
 def test_the_recipe_at_reduced_steps(data_root, tmp_path):
-    if not (data_root / "coco-val2017").exists():
-        pytest.skip("needs coco-val2017 under $MQSMOT_DATA")
+    if not all((data_root / folder).exists() for folder in ("coco-val2017", "cut-outs")):
+        pytest.skip("needs coco-val2017 and cut-outs under $MQSMOT_DATA")
     subprocess.run([RESULTS / "lite/recipe.sh", tmp_path, "training.steps=4"], check=True)
     assert read_weights(tmp_path / "lite.safetensors")[1] == read_weights(SHIPPED_WEIGHTS)[1].set({"training.steps": 4})

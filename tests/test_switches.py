@@ -40,6 +40,7 @@ TRAINING = {
     "model.geometry": (["absolute"], {}),
     "model.dino": (["original"], {"model.geometry": "absolute"}),
     "model.dense_proposals": ([False], {}),
+    "model.shortlist": ([16], {"model.dense_proposals": False}),
     "model.cues": ([False], {}),
     "model.refine": ([False], {}),
     "model.look_forward_twice": ([True], {}),
@@ -72,6 +73,7 @@ TRAINING = {
     "clips.zoom": ([(1.5, 2)], {}),
     "clips.drift": ([0.1], {}),
     "clips.colour": ([0], {}),
+    "clips.obstacles": ([3], {}),
     "denoising.groups": ([0, 3], {}),
     "denoising.noise": ([0.1], {}),
     "denoising.labels": ([1], {}),
@@ -92,6 +94,7 @@ TRAINING = {
     "training.queries": ([8], {}),
     "training.false_negatives": ([0.9], {}),
     "training.false_positives": ([0.9], {}),
+    "training.ghosts": ([True], {"training.recipe": "all_frames", "tracking.detect": 0}),
     "training.anchor_noise": ([0], {}),
     "training.optimiser": (["adamw"], {}),
     "training.learning_rate": ([1e-3], {}),
@@ -115,7 +118,7 @@ TRACKING = {
     "revive": ([0.95], {"keep": 0.7}),
     "patience": ([0], {"keep": 0.7}),
     "frame_rate": ([60], {}),
-    "detection_nms": ([0.0], {}),
+    "detection_nms": ([0.0], {"detect": 0.1}),
     "track_nms": ([0.1], {}),
     "motion": (["none"], {}),
     "entry": (["shadow", "points"], {}),
@@ -130,6 +133,7 @@ TESTED_ELSEWHERE = {
     *(f"training.{name}" for name in ("save_every", "validate_every", "detector")),  # test_training, test_published
     *("training.snapshots", "model.names"),  # test_training, test_own_data
     "tracking.int8",  # test_trunk
+    *("clips.passers_by", "clips.cut_outs", "clips.tiled"),  # test_pasting
 }
 
 

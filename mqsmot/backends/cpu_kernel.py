@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['intrinsic', 'Kernel', 'Vector', 'zeros', 'load', 'store', 'add_scaled', 'dot', 'pointer', 'neighbours',
-           'forward_kernel', 'backward_kernel', 'forward', 'backward']
+           'forward_kernel', 'backward_kernel', 'frozen_backward_kernel', 'forward', 'backward']
 
 # %% ../../nbs/backends/03_cpu_kernel.ipynb #ef0e3717
 import ctypes
@@ -164,8 +164,8 @@ def forward_kernel(head_width: int, stored: Any, real: Any) -> Kernel:
     return kernel
 
 # %% ../../nbs/backends/03_cpu_kernel.ipynb #bb687cc5
-def backward_kernel(head_width: int, stored: Any, real: Any) -> Kernel:
-    "The backward loop, which fills in the gradients of the values, the locations and the weights."
+def backward_kernel(head_width: int, stored: Any, real: Any, of_value: bool = True) -> Kernel:
+    "The backward loop, which fills in the gradients of the locations, the weights and, with `of_value`, the values."
 
     def kernel(begin: int, end: int, arguments: Any) -> None:
         pixels, queries, heads, levels, points = arguments[0], arguments[1], arguments[2], arguments[3], arguments[4]
@@ -174,7 +174,7 @@ def backward_kernel(head_width: int, stored: Any, real: Any) -> Kernel:
         grad_output, grad_value = pointer(arguments[9], real), pointer(arguments[10], stored)
         grad_locations, grad_weights = pointer(arguments[11], real), pointer(arguments[12], real)
         zero, stride, signs = zeros(real, head_width), heads * head_width, (real(-1), real(1))
-        scratch = np.zeros(pixels * head_width, real)
+        scratch = np.zeros(pixels * head_width * of_value, real)
         for task in range(begin, end):
             image, head = divmod(task, heads)
             origin, sums = image * pixels * stride + head * head_width, pointer(scratch.ctypes.data, real)
@@ -194,8 +194,9 @@ def backward_kernel(head_width: int, stored: Any, real: Any) -> Kernel:
                                 if 0 <= x < width and 0 <= y < height:
                                     index = start + y * width + x
                                     pixel = load(value, origin + index * stride, zero)
-                                    so_far = load(sums, index * head_width, zero)
-                                    store(sums, index * head_width, add_scaled(so_far, weight * share, grad))
+                                    if of_value:
+                                        so_far = load(sums, index * head_width, zero)
+                                        store(sums, index * head_width, add_scaled(so_far, weight * share, grad))
                                 sample = add_scaled(sample, share, pixel)
                                 x_slope = add_scaled(x_slope, signs[right] * y_shares[down], pixel)
                                 y_slope = add_scaled(y_slope, signs[down] * x_shares[right], pixel)
@@ -203,11 +204,16 @@ def backward_kernel(head_width: int, stored: Any, real: Any) -> Kernel:
                         grad_locations[2 * point] = real(width) * weight * dot(grad, x_slope)
                         grad_locations[2 * point + 1] = real(height) * weight * dot(grad, y_slope)
                     start += height * width
-            for index in range(pixels):
+            for index in range(pixels * of_value):
                 store(grad_value, origin + index * stride, load(sums, index * head_width, zero))
             scratch[:] = 0  # this use also stops Numba from freeing it while `sums` points into it
 
     return kernel
+
+
+def frozen_backward_kernel(head_width: int, stored: Any, real: Any) -> Kernel:
+    "The backward loop for values that do not learn, which is far less work."
+    return backward_kernel(head_width, stored, real, of_value=False)
 
 # %% ../../nbs/backends/03_cpu_kernel.ipynb #f3702279
 _NUMBER_TYPES = {
@@ -265,9 +271,12 @@ def forward(value: Tensor, shapes: list[int], locations: Tensor, weights: Tensor
     return output
 
 
-def backward(grad: Tensor, value: Tensor, shapes: list[int], locations: Tensor, weights: Tensor) -> list[Tensor]:
-    "The gradients of `value`, `locations` and `weights`, given that of the output."
+def backward(
+    grad: Tensor, value: Tensor, shapes: list[int], locations: Tensor, weights: Tensor, of_value: bool = True
+) -> list[Tensor]:
+    "The gradients of `value`, `locations` and `weights`, from the output's. The first is empty without `of_value`."
     inputs = _prepared(value, locations, weights, grad)
-    grads = [tensor.new_empty(tensor.shape) for tensor in inputs[:3]]
-    _run(backward_kernel, value.shape[0] * value.shape[2], 1, shapes, inputs + grads)
+    grads = [tensor.new_empty(tensor.shape) for tensor in (inputs[0] if of_value else inputs[0][:0], *inputs[1:3])]
+    kernel = backward_kernel if of_value else frozen_backward_kernel
+    _run(kernel, value.shape[0] * value.shape[2], 1, shapes, inputs + grads)
     return grads

@@ -121,9 +121,11 @@ def forward(value: Tensor, shapes: list[int], locations: Tensor, weights: Tensor
     return output
 
 
-def backward(grad: Tensor, value: Tensor, shapes: list[int], locations: Tensor, weights: Tensor) -> list[Tensor]:
-    "The gradients of `value`, `locations` and `weights`, given that of the output."
+def backward(
+    grad: Tensor, value: Tensor, shapes: list[int], locations: Tensor, weights: Tensor, of_value: bool = True
+) -> list[Tensor]:
+    "The gradients of `value`, `locations` and `weights`, from the output's. The first is empty without `of_value`."
     inputs = _prepared(value, locations, weights, grad)
     grads = [inputs[1].new_zeros(value.shape), torch.empty_like(inputs[1]), torch.empty_like(inputs[2])]
     _launch(backward_kernel, shapes, inputs + grads)
-    return grads
+    return grads if of_value else [grads[0][:0].clone(), *grads[1:]]

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['best_device', 'cpu_features', 'has_fast_bf16', 'has_fast_int8', 'fast_precision', 'may_use_bytes', 'full_precision',
-           'active_dtype']
+           'active_dtype', 'dot_product_attention']
 
 # %% ../../nbs/backends/01_precision.ipynb #f51562ff
 import logging
@@ -17,6 +17,8 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from ..files import InputError
 
@@ -114,3 +116,12 @@ def full_precision(device: torch.device) -> torch.autocast:
 def active_dtype(device: torch.device) -> torch.dtype:
     "The type in which matrix products run right now."
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else torch.float32
+
+# %% ../../nbs/backends/01_precision.ipynb #d05eb846
+def dot_product_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    "PyTorch's `scaled_dot_product_attention`, in the precision in which it is faster."
+    if not (query.is_cpu and query.requires_grad and query.dtype == torch.bfloat16 and query.shape[-1] < 32):
+        return F.scaled_dot_product_attention(query, key, value, mask)
+    with full_precision(query.device):
+        bias = mask.float() if mask is not None and mask.is_floating_point() else mask
+        return F.scaled_dot_product_attention(query.float(), key.float(), value.float(), bias)

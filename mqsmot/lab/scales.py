@@ -62,6 +62,7 @@ BUDGETS = {
         tuning=(5, 5),
         # At the thesis's 0.4, so small a model never lets go of a track.
         tracking={"tracking.detect": 0.5, "tracking.keep": 0.6, "tracking.revive": 0.7},
+        passed_over=("shipped-tracker",),
     ),
     "laptop": Budget(
         _LAPTOP,
@@ -75,7 +76,7 @@ BUDGETS = {
         brief_frames=130,
         passed_over=("paper-outlook",),  # it has no committed records
     ),
-    "thesis": Budget(ABLATION, warm_up=0, lite=LITE, tuning=(50, 20), passed_over=("equal-width",)),
+    "thesis": Budget(ABLATION, warm_up=0, lite=LITE, tuning=(50, 20), passed_over=("equal-width", "shipped-tracker")),
 }
 FINAL = {MOT17: THESIS, DANCE: THESIS_DANCETRACK, SPORTS: THESIS_SPORTSMOT}
 MAIN_COMPARISONS = ("table-5.5", "table-5.10", "table-5.15", "table-5.19", "paper-table-1")  # with several seeds
@@ -131,6 +132,10 @@ class Scale:
         "What `table` needs. Nothing, if it is not made of runs."
         if (self.name, table) == ("thesis", "equal-width"):
             raise InputError("equal-width has no thesis scale: the published detectors differ in width")
+        if self.name != "laptop" and table == "shipped-tracker":
+            raise InputError(
+                "shipped-tracker scores the shipped weights on real video, so it has only the laptop scale"
+            )
         rows, trials = tables(self.budget.base).get(table, []), []
         cacheable = {MOT17, DANCE, SPORTS} if self.name == "toy" else {MOT17}
         cacheable -= {row.data for row in rows if "clips.style" in row.training}

@@ -28,6 +28,7 @@ import torch
 from submitit.core.utils import FailedJobError
 from tqdm.auto import tqdm
 
+from ..backends.memory import keep_freed_memory
 from ..files import InputError, claim
 from ..fingerprints import file_digest
 from .datasets import is_present
@@ -140,6 +141,7 @@ def plan(
 # %% ../../nbs/lab/07_tasks.ipynb #55fdc317
 def _begin(gpu: int) -> None:
     os.environ["LOCAL_RANK"] = str(gpu)
+    keep_freed_memory()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides
 
     def follow_parent() -> None:

@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..backends.operator import deformable_sample
+from ..backends.operator import deformable_sample, pays_to_sample_first, sample_then_project
+from ..backends.precision import dot_product_attention
 
 # %% ../../nbs/model/01_attention.ipynb #f85232b0
 class DeformableAttention(nn.Module):
@@ -53,8 +54,13 @@ class DeformableAttention(nn.Module):
 
     def forward(self, query: Tensor, references: Tensor, memory: Tensor, shapes: list[tuple[int, int]]) -> Tensor:
         "What each query reads in `memory` [batch, cells, width], as [batch, queries, width] (Eq. 2.16)."
-        value = self.value(memory).unflatten(-1, (self.layout[0], -1))  # [batch, cells, heads, width / heads]
-        attended: Tensor = self.output(deformable_sample(value, shapes, *self.look(query, references)))
+        locations, weights = self.look(query, references)
+        if pays_to_sample_first(memory, weights):  # a shortcut to the same numbers
+            sampled = sample_then_project(self.value, memory, shapes, locations, weights)
+        else:
+            value = self.value(memory).unflatten(-1, (self.layout[0], -1))  # [batch, cells, heads, width / heads]
+            sampled = deformable_sample(value, shapes, locations, weights)
+        attended: Tensor = self.output(sampled)
         return attended
 
 # %% ../../nbs/model/01_attention.ipynb #93873c62
@@ -71,9 +77,7 @@ class SelfAttention(nn.Module):
         placed = content + position  # [batch, queries, width]
         projected = self.query(placed), self.key(placed), self.value(content)
         query, key, value = (x.unflatten(-1, (self.heads, -1)).transpose(1, 2) for x in projected)
-        attended = F.scaled_dot_product_attention(
-            query, key, value, mask
-        )  # Eq. 2.8: [batch, heads, queries, width / heads]
+        attended = dot_product_attention(query, key, value, mask)  # Eq. 2.8: [batch, heads, queries, width / heads]
         mixed: Tensor = self.output(torch.cat(attended.unbind(1), -1))
         return mixed
 

@@ -39,7 +39,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], header: Mapping[str
         scratch.write_bytes(save(own_copies, {"mqsmot": json.dumps({"format": FORMAT, **header})}))
 
 
-def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def read_tensors(path: Path, header_only: bool = False) -> tuple[dict[str, Tensor], dict[str, Any]]:
     "The tensors and the header that `write_tensors` saved."
     if not path.is_file():
         raise InputError(f"{path}: no such file")
@@ -49,7 +49,7 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
         with safe_open(path, "pt") as file:
             header = json.loads((file.metadata() or {})["mqsmot"])
             # Copies, or the file stays mapped into memory, and Windows cannot replace it.
-            tensors = {name: file.get_tensor(name).clone() for name in file.offset_keys()}
+            tensors = {name: file.get_tensor(name).clone() for name in ([] if header_only else file.offset_keys())}
     except (SafetensorError, KeyError):
         raise InputError(f"{path} is not an mqsmot checkpoint, or is damaged") from None
     if header["format"] > FORMAT:

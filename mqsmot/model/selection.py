@@ -51,10 +51,12 @@ class Proposer(nn.Module):
 
     def forward(self, features: Features) -> list[Proposals]:
         priors = prior_boxes(features, self.geometry)
+        return [self.propose(memory, priors) for memory in features.memory]
+
+    def propose(self, memory: Tensor, priors: Tensor) -> Proposals:
         usable = self.geometry.usable(priors)  # [cells, 1]
-        content = self.norm(self.project(features.memory * usable))  # u: [batch, cells, width]
-        logits, boxes = self.classify(content), self.locate(content, priors).where(usable, 1)
-        return [Proposals(*frame, priors) for frame in zip(logits, boxes, strict=True)]
+        content = self.norm(self.project(memory * usable))  # u: [cells, width]
+        return Proposals(self.classify(content), self.locate(content, priors).where(usable, 1), priors)
 
 # %% ../../nbs/model/06_selection.ipynb #b50face9
 Select = Callable[[Proposals, int], Tensor]
@@ -68,10 +70,17 @@ def top_scores(proposals: Proposals, count: int) -> Tensor:
 class MixedQuerySelection(nn.Module):
     "Object queries with learned content and proposed anchors. There are `contents` vectors, by default one for each."
 
-    def __init__(self, config: ModelConfig, heads: Heads, select: Select = top_scores, contents: int | None = None):
+    def __init__(
+        self,
+        config: ModelConfig,
+        heads: Heads,
+        select: Select = top_scores,
+        contents: int | None = None,
+        proposer: type[Proposer] = Proposer,
+    ):
         super().__init__()
         self.select, self.count = select, config.queries
-        self.proposer = Proposer(config, heads)
+        self.proposer = proposer(config, heads)
         self.content = nn.Embedding(contents or config.queries, config.width)
 
     def forward(self, features: Features, most: int | None = None) -> tuple[list[Queries], list[Proposals]]:

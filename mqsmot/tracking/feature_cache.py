@@ -12,6 +12,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -19,34 +20,35 @@ from weakref import WeakKeyDictionary
 
 import torch
 
-from ..backends.precision import active_dtype, fast_precision, may_use_bytes
+from ..backends.precision import has_fast_int8
 from ..data.sequences import MotSequence
 from ..files import InputError, cache_folder
-from ..fingerprints import digest, module_digests
+from ..fingerprints import digest
 from ..model.checkpoints import read_tensors, write_tensors
 from ..model.network import FEATURE_PARTS
 from ..model.trunk import Features
 from ..model.variants.key_frames import Schedule, thumbnail
 from .tracker import Tracker, as_tensor
 
-# %% ../../nbs/tracking/10_feature_cache.ipynb #fd633b38
+# %% ../../nbs/tracking/10_feature_cache.ipynb #8fab49e5
 def encoder_digest(tracker: Tracker) -> str:
     "A digest of all that `tracker.encode` depends on, apart from the frames."
-    network, config, model = tracker.network, tracker.config, tracker.network.config.model
-    with fast_precision(network.device):
-        on_bytes = may_use_bytes(network.device)
-        arithmetic = network.device.type, active_dtype(network.device), on_bytes, on_bytes and config.int8
-    parts = module_digests(
-        "model.variants.assembly", "model.variants.key_frames", "model.variants.camera", "backends.byte_layers"
+    network, config, small = tracker.network, tracker.config, copy(tracker)
+    small.config = replace(config, image_size=(64, 96))
+    small.reset()
+    first, second = torch.randint(
+        256, (2, 1, 3, 150, 200), dtype=torch.uint8, generator=torch.Generator().manual_seed(0)
     )
-    whole = module_digests("tracking.tracker")
-    code = [
-        whole[name] for name in (*parts, "model.network", "tracking.frame_step", "tracking.tracker") if name != "config"
-    ]
-    used = (tensor for name, tensor in network.state_dict().items() if name.startswith(FEATURE_PARTS))
-    weights = (tensor.cpu().flatten().view(torch.uint8).numpy() for tensor in used)
-    settings = model if model.encoder_layers else (model.trunk, model.neck), config.image_size, config.size_multiple
-    return digest(code, settings, config.limit_area, arithmetic, torch.__version__, torch.get_num_threads(), *weights)
+    lender = small.look(first, None)
+    tried = [lender, small.look(second, lender)]
+    tensors = [tensor for each in tried for tensor in (each.memory, each.picture) if tensor is not None]
+    tensors += [tensor for name, tensor in network.state_dict().items() if name.startswith(FEATURE_PARTS)]
+    bits = (
+        tensor.cpu().double().numpy() + 0 for tensor in tensors
+    )  # adding turns -0 into 0, as averaging weights does
+    sizes = config.image_size, config.size_multiple, config.limit_area, config.fit(1080, 1920), config.fit(900, 100)
+    on_bytes = config.int8 and has_fast_int8()  # which may pass over pictures as small as these
+    return digest(sizes, on_bytes, network.device.type, torch.__version__, torch.get_num_threads(), *bits)
 
 
 class FrameFacts(NamedTuple):

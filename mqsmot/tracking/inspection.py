@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..files import InputError
 from ..model.attention import DeformableAttention
 from ..model.queries import Predictions, Queries
 from ..model.selection import Proposals
@@ -33,7 +34,8 @@ class Insides:
 
     def score_maps(self) -> list[Tensor]:
         "For each level, the score of each cell's proposal."
-        assert self.proposals is not None
+        if self.proposals is None or len(self.proposals) < sum(height * width for height, width in self.shapes):
+            raise InputError("this network makes no proposal for every cell")
         scores = self.proposals.logits.amax(-1).sigmoid().split([height * width for height, width in self.shapes])
         return [level.view(shape) for level, shape in zip(scores, self.shapes, strict=True)]
 

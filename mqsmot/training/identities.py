@@ -166,7 +166,7 @@ def rehearse(head: IdentityHead, reel: Reel, wait: float, help: float, rng: np.r
             clues(seen, roster, seconds, shot.aspect),
             {id: row for row, id in enumerate(roster.ids.tolist())},
         )
-        logits = head.logits(seen, roster, table)
+        logits = head.logits(seen, roster, table, margin=1)  # bolder than in tracking, to learn from it
         right = right_rows(people, [row_of.get(id, NEW) for id in seen.ids.tolist()], [votes[id] for id in row_of])
         cases.append(cases_of(table, logits, right, rng))
 

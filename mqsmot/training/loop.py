@@ -13,6 +13,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -21,8 +22,10 @@ from tqdm.auto import tqdm
 from ..backends.precision import best_device
 from ..config import Config, TrainingConfig
 from ..data.clips import Clips, Sample
+from ..data.pasting import read_cut_outs
 from ..data.splits import Source, frames_of, sequences_of
 from ..files import InputError
+from ..fingerprints import digest
 from ..model.checkpoints import save_network
 from ..model.network import Network
 from ..tensors import under
@@ -98,6 +101,8 @@ def _begin(config: Config, sources: list[Source], validate: Validate | None, sta
     record = Record(
         config.flat(), data_fingerprint(sources), start, hardware, frames=frames_fingerprint(sequences_of(sources))
     )
+    if config.clips.passers_by:
+        record.frames += digest(*map(np.asarray, read_cut_outs(config.clips.cut_outs)))[:16]
     if sequences := getattr(validate, "sequences", None):
         record.validation_data = data_fingerprint([Source(sequences, 1)]) + frames_fingerprint(sequences)
         record.validated_on = frames_of(sequences)

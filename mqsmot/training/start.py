@@ -41,7 +41,7 @@ from ..motion.fitting import fit_kalman, trajectories_of
 from ..motion.tpm import refolded
 from ..presets import preset
 from .optimiser import seed_everything
-from .run_folder import STATE_NAME
+from .run_folder import saved_record
 
 # %% ../../nbs/training/10_start.ipynb #aa0654bd
 def settle(config: Config, sources: list[Source]) -> Config:
@@ -170,20 +170,15 @@ def _fine_tuning(config: Config, frames: int, changes: Mapping[str, Any]) -> dic
 
 def shipped_for(folder: Path | None) -> Path:
     "The shipped weights, or those of an earlier release if the run in `folder` started from them."
-    if folder is None or not (folder / STATE_NAME).is_file():
+    if not (start := saved_record(folder).get("start")):
         return SHIPPED_WEIGHTS
-    start, earlier = (
-        read_tensors(folder / STATE_NAME)[1]["record"]["start"],
-        SHIPPED_WEIGHTS.parent.glob("lite-*.safetensors"),
-    )
+    earlier = SHIPPED_WEIGHTS.parent.glob("lite-*.safetensors")
     return next((path for path in earlier if weights_fingerprint(read_tensors(path)[0]) == start), SHIPPED_WEIGHTS)
 
 
 def _as_begun(folder: Path | None) -> dict[str, Any]:
     "The settings that did not exist yet when the run in `folder` was begun, at the defaults that it has had all along."
-    if folder is None or not (folder / STATE_NAME).is_file():
-        return {}
-    known = read_tensors(folder / STATE_NAME)[1]["record"]["settings"]
+    known = saved_record(folder).get("settings", Config().flat())
     return {name: value for name, value in Config().flat().items() if name not in known}
 
 

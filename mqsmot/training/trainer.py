@@ -153,7 +153,8 @@ class Trainer:
         if self.averaged is not self.network:
             memory = min(self.config.averaging, self.steps_done / (self.steps_done + 9))  # short at first
             for average, weight in zip(self.averaged.parameters(), self.network.parameters(), strict=True):
-                average.lerp_(weight, 1 - memory)
+                if weight.requires_grad:
+                    average.lerp_(weight, 1 - memory)
             for copy, buffer in zip(self.averaged.buffers(), self.network.buffers(), strict=True):
                 copy.copy_(buffer)
 

@@ -18,7 +18,7 @@ from ..decoder import DecoderParts, Mask
 from ..encoder import DeformableEncoder
 from ..geometry import ClassHead, Geometry, Heads
 from ..queries import Predictions, Queries
-from ..selection import MixedQuerySelection, top_scores
+from ..selection import MixedQuerySelection, Proposer, top_scores
 from ..trunk import ProjectionNeck, ResNetTrunk, Sight, Trunk
 from mqsmot.model.variants.bases import (
     DinoEncoder,
@@ -34,7 +34,7 @@ from mqsmot.model.variants.bases import (
     Unscaled,
 )
 from .identities import IdentityHead
-from .lite import CueEncoding, NeighbourLayer, RelativeGeometry, distinct_scores
+from .lite import CueEncoding, NeighbourLayer, RelativeGeometry, Shortlist, distinct_scores
 from .other_trackers import CascadedMask, QueryInteraction, TwoFrames
 from .trunks import TRUNKS, PyramidNeck
 
@@ -70,11 +70,12 @@ def geometry_of(config: ModelConfig) -> Geometry:
 
 def _base(config: ModelConfig, heads: Heads) -> nn.Module:
     select = distinct_scores if config.dense_proposals else top_scores
+    proposer = Shortlist if config.shortlist else Proposer
     bases: dict[str, Callable[[], nn.Module]] = {
         "deformable": partial(LearnedPoints, config),
-        "two_stage": partial(TwoStage, config, heads, select),
+        "two_stage": partial(TwoStage, config, heads, select, proposer),
         "dab": partial(LearnedAnchors, config),
-        "mqs": partial(MixedQuerySelection, config, heads, select, contents=1 if config.cues else None),
+        "mqs": partial(MixedQuerySelection, config, heads, select, 1 if config.cues else None, proposer),
     }
     return bases[config.base]()
 

@@ -54,9 +54,9 @@ class LearnedAnchors(nn.Module):
 class TwoStage(nn.Module):
     "The queries of two-stage Deformable DETR (§2.4.2)."
 
-    def __init__(self, config: ModelConfig, heads: Heads, select: Select):
+    def __init__(self, config: ModelConfig, heads: Heads, select: Select, proposer: type[Proposer] = Proposer):
         super().__init__()
-        self.config, self.select, self.proposer = config, select, Proposer(config, heads)
+        self.config, self.select, self.proposer = config, select, proposer(config, heads)
         self.embed, self.norm = nn.Linear(2 * config.width, 2 * config.width), nn.LayerNorm(2 * config.width)
 
     def forward(self, features: Features, most: int | None = None) -> tuple[list[Queries], list[Proposals]]:

@@ -206,9 +206,9 @@ class IdentityHead(nn.Module):
         learned: Tensor = self.layers((clues - self.mean) / self.deviation + noise)[..., 0]
         return learned + 4 * clues[..., 0] - 2
 
-    def logits(self, seen: Sightings, roster: Roster, clues: Tensor) -> Tensor:
-        "What tracking goes by. A change of id must win clearly, or it would flicker; another class never wins."
-        logits: Tensor = self(clues) + clues[..., 0]
+    def logits(self, seen: Sightings, roster: Roster, clues: Tensor, margin: float = 1.5) -> Tensor:
+        "What tracking goes by. A change of id must win by a `margin`, or it would flicker; another class never wins."
+        logits: Tensor = self(clues) + margin * clues[..., 0]
         return logits.masked_fill(seen.labels[:, None] != roster.labels, -1e4)
 
 # %% ../../../nbs/model/variants/08_identities.ipynb #c0ca2b44

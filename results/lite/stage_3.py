@@ -1,6 +1,6 @@
-"""Adds the identity head and the tracking settings to the weights of stage 1.
+"""Teaches the identity head on the runs of stage 1, and adds it and the tracking settings to the weights of stage 2.
 
-python results/lite/stage_2.py WEIGHTS OUT      writes OUT/lite.safetensors and OUT/stage-2/run.json
+python results/lite/stage_3.py STAGE_1 STAGE_2 OUT      writes OUT/lite.safetensors and OUT/stage-3/run.json
 """
 
 import json
@@ -19,19 +19,26 @@ from mqsmot.training.identities import record, teach
 from mqsmot.training.run_folder import describe_hardware
 from mqsmot.training.start import data_fingerprint, inherit
 
-CHOSEN = {"detect": 0.55, "keep": 0.45, "revive": 0.55, "patience": 0, "detection_nms": 0.4, "track_nms": 0.65}
-CHOSEN |= {"remember": 150, "follow_camera": True, "end_at_cuts": True, "limit_area": True}
-CHOSEN |= {"queries": 100}
+TAUGHT = {"detect": 0.55, "keep": 0.45, "revive": 0.55, "patience": 0, "detection_nms": 0.4, "track_nms": 0.65}
+TAUGHT |= {"remember": 150, "follow_camera": True, "end_at_cuts": True, "limit_area": True, "queries": 100}
 SHORTCUTS = {"tracking.reuse": 0.09, "tracking.int8": True}  # the head learns without them
+THRESHOLDS = {"tracking.detect": 0.6, "tracking.keep": 0.55}  # those that suit stage 2
 VIDEOS = "MOT17/train", "MOT17-6fps/train"  # their first halves
 
 
-def main(weights: Path, out: Path) -> None:
+def assemble(network: Network, stage_2: Path, path: Path) -> None:
+    "Save the head of `network` with all else from `stage_2`."
+    inherit(network, stage_2)
+    network.config = network.config.set(SHORTCUTS | THRESHOLDS)
+    save_network(network, path, torch.float16)
+
+
+def main(stage_1: Path, stage_2: Path, out: Path) -> None:
     started, data = time.process_time(), Path(os.environ["MQSMOT_DATA"])
-    changes = {"model.identity_head": True} | {f"tracking.{name}": value for name, value in CHOSEN.items()}
+    changes = {"model.identity_head": True} | {f"tracking.{name}": value for name, value in TAUGHT.items()}
     torch.manual_seed(0)
-    network = Network(read_weights(weights)[1].set(changes))
-    start = inherit(network, weights)
+    network = Network(read_weights(stage_1)[1].set(changes))
+    start = inherit(network, stage_1)
     sources = [source for path in VIDEOS for source in read_split(data / path, "train").train]
     reels = [
         reel for source in sources for video in source.sequences for reel in record(network, video, FeatureCache())
@@ -39,12 +46,11 @@ def main(weights: Path, out: Path) -> None:
     assert network.identities is not None
     rounds = teach(network.identities, reels, network.config.tracking.remember / network.config.tracking.frame_rate)
 
-    (out / "stage-2").mkdir(parents=True, exist_ok=True)
-    network.config = network.config.set(SHORTCUTS)
-    save_network(network, out / "lite.safetensors", torch.float16)
+    (out / "stage-3").mkdir(parents=True, exist_ok=True)
+    assemble(network, stage_2, out / "lite.safetensors")
     facts = {"changes": changes | SHORTCUTS, "data": data_fingerprint(sources), "start": start, "rounds": rounds}
     facts |= {"hardware": describe_hardware(network.device), "processor_seconds": round(time.process_time() - started)}
-    (out / "stage-2" / "run.json").write_text(json.dumps(facts, indent=1) + "\n")
+    (out / "stage-3" / "run.json").write_text(json.dumps(facts, indent=1) + "\n")
 
 
 if __name__ == "__main__":

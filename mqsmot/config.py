@@ -129,6 +129,8 @@ class MotionConfig:
     "The TPM measures a history in its last box's size."
     standardise: bool = False
     "The TPM scales its features to about 1, which lets it learn from the velocities. `relative` has no need of it."
+    warm_up: Whole = 0
+    "Updates in which the TPM first learns by itself, from the training trajectories. Not if `prediction_weight` is 0."
     prediction_weight: Amount = 50.0
     "λ_pred. At 0 the TPM learns from the decoder's losses alone."
     decoder_loss: bool = True
@@ -185,6 +187,8 @@ class ClipConfig:
     "A folder of PNG files, each with one object of the first class on a transparent background."
     obstacles: Whole = 0
     "How many obstacles are painted in front of a clip's objects, on average."
+    shift: Fraction = 0.0
+    "With `style=whole`: how far a frame may be moved, as a share of its size. Half of the clips are then mirrored too."
     tiled: Fraction = 0.0
     "The share of the still images that are shown together with three others."
 

@@ -18,11 +18,11 @@ from test_cli import run
 
 from mqsmot.data.scenes import generate_scene, write_sequence
 from mqsmot.files import InputError
-from mqsmot.lab.datasets import load, missing_sequences
-from mqsmot.lab.laboratory import Lab
+from mqsmot.lab.datasets import Data, load, missing_sequences
+from mqsmot.lab.laboratory import Lab, scores_of
 from mqsmot.lab.records import COMMITTED, Archive, read_record
 from mqsmot.lab.reproduce import reproduce
-from mqsmot.lab.runs import Run
+from mqsmot.lab.runs import Run, Trial
 from mqsmot.lab.scales import Scale
 from mqsmot.lab.tables import EXPERIMENTS, catalogue, read_asset
 from mqsmot.lab.tasks import Task, run_on_slurm
@@ -108,6 +108,25 @@ def test_a_tuned_row_reloads_with_its_thresholds(tmp_path, in_this_process):
     tuned, config = lab.archive.found(finished.trial)["tuned"], finished.tracker().config
     assert tuned == {f"tracking.{name}": getattr(config, name) for name in ("detect", "keep", "revive", "patience")}
     assert config != finished.run.config.tracking
+
+
+def test_thresholds_are_chosen_on_frames_that_are_neither_trained_on_nor_scored(tmp_path, in_this_process, monkeypatch):
+    seen = []
+
+    def choose(tracker, sequences, cache):
+        seen.extend(sequences)
+        return {"detect": 0.1, "keep": 0.2, "revive": 0.2}
+
+    monkeypatch.setattr("mqsmot.lab.runs.choose_thresholds", choose)
+    lab, data = Lab("toy", out=tmp_path), Data("MOT17", "generated", frames=3, aside=0.25)
+    run = Run(TOY.set({"training.steps": 1}), data)
+    chosen, fixed = (lab.archive.finished(each) for each in lab.complete([Trial(run), Trial(run, fixed=True)]))
+    assert (chosen.tracker().config.keep, fixed.tracker().config.keep) == (0.2, TOY.tracking.keep)
+    ours, trained, scored = (
+        {(each.name, each.first - 1 + number) for each in part for number in each.numbers}
+        for part in (seen, load(data).train[0].sequences, load(data).validate)
+    )
+    assert len(ours) == 5 * 10 and len(trained) == 30 * 30 and not ours & (trained | scored)
 
 
 def test_a_stale_trial_is_scored_again_but_not_trained(lab):
@@ -306,3 +325,12 @@ def test_the_thesis_scale_on_real_frames(data_root, tmp_path, caplog):
     assert "in all" in caplog.text and "Start: random weights" in (tmp_path / "tables/table-5.2.md").read_text()
     (record,) = (each for each in records(tmp_path).values() if "settings" in each)
     assert (record["settings"]["model.trunk"], record["settings"]["clips.long_side"]) == ("resnet50", 1536)
+
+
+@pytest.mark.slow
+def test_the_toy_scale_notices_a_blind_tpm(tmp_path):
+    lab = Lab("toy", out=tmp_path, seeds=1)
+    seeing = lab.scale.trials("table-5.10")[1:]
+    blind = [replace(trial, control="blind") for trial in seeing]
+    hota = scores_of(lab.archive, lab.complete(seeing + blind))["HOTA"].to_numpy()
+    assert (hota[:2] - hota[2:] > 3).all()

@@ -18,7 +18,7 @@ from torch.utils.data import Dataset
 
 from ..boxes import area, intersection
 from ..config import Config
-from .augmentation import Array, View, drift, random_crop, random_resize, whole_frame
+from .augmentation import Array, View, drift, random_crop, random_resize, random_shift, whole_frame
 from .pasting import Extra, cast, paste, tile
 from .sequences import MotSequence
 from .splits import Source
@@ -192,7 +192,8 @@ class Clips(Dataset[list[Sample]]):
         width, height = size = sequence.size or sequence.read_frame(1).shape[1::-1]  # CrowdHuman states no sizes
         clips, still = self.config.clips, sequence.length == 1
         if clips.style == "whole":
-            return [whole_frame((width, height), self.config.tracking.fit(height, width))] * length
+            view = whole_frame((width, height), self.config.tracking.fit(height, width))
+            return [random_shift(rng, view, clips.shift) if clips.shift else view] * length
         if clips.style == "crops":
             zoom = np.exp(rng.uniform(*np.log(clips.still_zoom if still else clips.zoom)))
             scale = zoom * self.config.tracking.fit(height, width)[1] / width

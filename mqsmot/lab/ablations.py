@@ -9,7 +9,7 @@ __all__ = ['Changes', 'THRESHOLDS', 'COMMON', 'COMPLETE', 'FEW_MISSES', 'DENOISE
 # %% ../../nbs/lab/01_ablations.ipynb #6e1d231b
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ..config import Config
@@ -31,6 +31,8 @@ class Row:
     setup: Literal["ablation", "paper", "final", "lite"] = "ablation"  # which preset it changes at full size
     tuned: bool = False  # search for the thresholds first
     snapshot: int = 0  # score earlier weights, counted from 1
+    fixed: bool = False  # keep the published thresholds, even at a scale that chooses its own
+    control: str = ""  # track with one of the controls in place of the motion model
 
     def trained(self, base: Config) -> Config:
         "The configuration to train. Rows that agree in it, and in their data, share a run."
@@ -113,6 +115,15 @@ def _motion_rows(data: str) -> list[Row]:
     ]
 
 
+def _controls(data: str) -> list[Row]:
+    real = Row("TPM", AUGMENTED, data=data, setup="final") if data == SPORTS else Row("TPM", WITH_TPM, data=data)
+    return [
+        replace(real, name="TPM with zeroed inputs", control="blind"),
+        real,
+        replace(real, name="True next boxes", control="truth"),
+    ]
+
+
 def tables(base: Config = ABLATION) -> dict[str, list[Row]]:
     "The rows of each table, for a model of the size of `base`."
     narrow = {"model.feedforward": base.model.feedforward // 2}
@@ -128,7 +139,7 @@ def tables(base: Config = ABLATION) -> dict[str, list[Row]]:
     older = [Row("Deformable", deformable), Row("Two-Stage", two_stage), Row("DAB-Deformable", dab)]
     final = {data: [Row(COMPLETE, AUGMENTED, data=data, setup="final")] for data in (MOT17, DANCE, SPORTS)}
     thresholds = [
-        Row(name, AUGMENTED, data=data, tuned=name == "Optimised")
+        Row(name, AUGMENTED, data=data, tuned=name == "Optimised", fixed=name == "Standard")
         for data in (MOT17, DANCE)
         for name in ("Standard", "Optimised")
     ]
@@ -187,10 +198,11 @@ def tables(base: Config = ABLATION) -> dict[str, list[Row]]:
             Row("Modelled, in box sizes", {**WITH_TPM, "motion.history_noise": "fitted_relative"}),
         ],
         "table-5.15": [*_motion_rows(MOT17), *_motion_rows(DANCE)],
+        "controls": [row for data in (MOT17, DANCE, SPORTS) for row in _controls(data)],
         "table-5.16": [
             Row(name, changes, data=data)
             for data in (MOT17, DANCE)
-            for name, changes in (("TrackFormer", WITH_TPM), ("MOTR", AUGMENTED))
+            for name, changes in (("TrackFormer", {**WITH_TPM, "clips.style": "trackformer"}), ("MOTR", AUGMENTED))
         ],
         **dict.fromkeys(["table-5.17", "table-5.18"], thresholds),
         "table-5.19": [

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['MOT17', 'DANCE', 'SPORTS', 'MOT15', 'SLOW_MOT17', 'MOT15_SCENES', 'DRAWN_SIZE', 'DRAWN_SEQUENCES', 'LONGEST_DRAWN',
-           'Data', 'Dataset', 'folders_of', 'has_frames', 'is_present', 'redraw', 'load', 'missing_sequences']
+           'MOST_ASIDE', 'Data', 'Dataset', 'folders_of', 'has_frames', 'is_present', 'redraw', 'load',
+           'missing_sequences']
 
 # %% ../../nbs/lab/02_datasets.ipynb #51b62db7
 from dataclasses import dataclass, field, replace
@@ -37,6 +38,7 @@ class Data:
     frames: int = 0  # score only so many frames of each sequence; 0 is all
     hold_out: bool = True  # off for a submission, which trains on all labelled frames
     root: Path | None = field(default=None, compare=False, repr=False)
+    aside: float = field(default=0, repr=False)  # the share of each training sequence that only chooses thresholds
 
     @property
     def label(self) -> str:
@@ -54,6 +56,7 @@ class Dataset:
     description: str
     fingerprint: str
     detections: dict[str, pd.DataFrame] = field(default_factory=dict)  # of a detector, for each scored sequence
+    aside: list[MotSequence] = field(default_factory=list)  # neither trained on nor scored
 
 # %% ../../nbs/lab/02_datasets.ipynb #c6c595ee
 def folders_of(root: Path | None, name: str, subset: str) -> list[Path]:
@@ -144,7 +147,10 @@ def _drawn(folder: Path, data: Data) -> _Parts:
 def _generated(name: str) -> _Parts:
     def scene(seed: int) -> MotSequence:
         motion: Literal["linear", "erratic"] = "erratic" if name == DANCE else "linear"
-        return generate_scene(seed, people=5, motion=motion, appearance="distinct" if name == MOT17 else "uniform")
+        fps = 6 if name == DANCE else 3  # so few that a person moves far between frames, and a forecast matters
+        return generate_scene(
+            seed, people=5, fps=fps, motion=motion, appearance="distinct" if name == MOT17 else "uniform"
+        )
 
     return [scene(seed) for seed in range(30)], [scene(seed) for seed in range(1000, 1006)]
 
@@ -159,6 +165,19 @@ def _detections(root: Path | None, data: Data, scored: list[MotSequence]) -> dic
         return {}
     files = {each.name: root / "reference" / f"{data.name}-val-detections" / f"{each.name}.txt" for each in scored}
     return {name: read_mot(file, detections=True) for name, file in files.items() if file.is_file()}
+
+
+MOST_ASIDE = 5  # sequences
+
+
+def _set_aside(train: list[MotSequence], share: float) -> _Parts:
+    "What is left to train on, and the starts of some sequences."
+    if not share:
+        return train, []
+    ends = [max(int(share * each.length), 1) for each in train]
+    starts = [each.part(1, end) for each, end in zip(train, ends, strict=True)]
+    rest = [each.part(end + 1, each.length) for each, end in zip(train, ends, strict=True)]
+    return rest, starts[:: -(-len(starts) // MOST_ASIDE)]
 
 
 @cache
@@ -176,15 +195,18 @@ def _load(data: Data, root: Path | None) -> Dataset:
     else:
         raise InputError(f"{data.label} is not in {root or '$MQSMOT_DATA'}; docs/data.md says where to get it")
     scored = [each.part(1, min(data.frames or each.length, each.length)) for each in scored]
+    train, aside = _set_aside(train, data.aside)
     sources, detections = [Source(train, weight=1)], _detections(root, data, scored)
-    labels = data_fingerprint([Source(part, weight=1) for part in (train, scored) if part])
-    pictures = [(each.fps, footage(each)) for each in train + scored]
+    labels = data_fingerprint([Source(part, weight=1) for part in (train, scored, aside) if part])
+    pictures = [(each.fps, footage(each)) for each in train + scored + aside]
     fingerprint = digest(labels, pictures, *(table.to_numpy(float) for table in detections.values()))[:16]
     counts = [f"{sum(each.length for each in part):,} frames of {len(part)} sequences" for part in (train, scored)]
     description = f"{data.label}: {f'trained on {counts[0]}, ' * bool(train)}scored on {counts[1]}"
     if data.name == MOT17 and data.form == "frames" and data.hold_out:
         description += f" (first and second halves of {', '.join(each.name.split('-')[1] for each in scored)})"
-    return Dataset(sources, scored, description, fingerprint, detections)
+    if aside:
+        description += f", with {sum(each.length for each in aside):,} other frames to choose thresholds on"
+    return Dataset(sources, scored, description, fingerprint, detections, aside)
 
 
 def load(data: Data) -> Dataset:

@@ -20,6 +20,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Rectangle
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 
 from ..files import writing
 from .tables import is_result
@@ -60,13 +61,14 @@ def canvas(
 
 def save_figure(figure: Figure, folder: Path, name: str, caption: str) -> Path:
     "Write `name.png` and `name.pdf`, wide enough for a projector. The `caption` goes into their metadata."
-    kinds = {
-        "pdf": (110, {"Subject": caption, "CreationDate": None}),
-        "png": (round(PIXELS / figure.get_figwidth()), {"Description": caption}),
-    }
-    for suffix, (dpi, metadata) in kinds.items():
-        with writing(folder / f"{name}.{suffix}", is_result) as scratch:
-            figure.savefig(scratch, dpi=dpi, bbox_inches="tight", metadata=metadata)
+    with writing(folder / f"{name}.pdf", is_result) as scratch:
+        figure.savefig(scratch, dpi=110, bbox_inches="tight", metadata={"Subject": caption, "CreationDate": None})
+    figure.savefig(file := BytesIO(), dpi=round(PIXELS / figure.get_figwidth()), bbox_inches="tight", format="png")
+    picture, notes = Image.open(file), PngInfo()
+    for key, text in ("Software", picture.info["Software"]), ("Description", caption):
+        notes.add_text(key, text)
+    with writing(folder / f"{name}.png", is_result) as scratch:
+        picture.convert("RGB").quantize().save(scratch, pnginfo=notes)  # a third of the size
     return folder / f"{name}.png"
 
 # %% ../../nbs/lab/09_plots.ipynb #eeb6ab33

@@ -35,7 +35,7 @@ from mqsmot.lab.probes import (
     tracking_probes,
     training_probes,
 )
-from .runs import FROZEN_WEIGHTS, Run, Trial
+from .runs import FROZEN_WEIGHTS, Finished, Run, Trial
 from ..model.checkpoints import read_weights
 from ..training.run_folder import describe_hardware
 
@@ -213,6 +213,10 @@ class Archive:
         "The part of a run's record that has the scores of `trial`; empty if there is none."
         found: Record = self.read(trial.run).get("evaluations", {}).get(trial.name, {})
         return found
+
+    def finished(self, trial: Trial) -> Finished:
+        "The weights and tracks of `trial`, with the thresholds in its record."
+        return Finished(trial, self.work(trial.run), self.found(trial).get("tuned", {}))
 
     def write(self, job: Job, record: Record) -> None:
         write_record(self.folder / "records" / f"{job.name}.json", record)

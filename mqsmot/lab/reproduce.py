@@ -21,7 +21,7 @@ from traitlets.config import Config as KernelConfig
 from ..files import InputError, atomic, claim
 from ..fingerprints import CHECKOUT, unexported
 from .datasets import missing_sequences
-from .laboratory import Lab, scores_of, with_thresholds
+from .laboratory import Lab, scores_of
 from .records import COMMITTED, Archive
 from .runs import Run, Trial
 from .scales import of_row
@@ -149,8 +149,7 @@ def _execute(lab: Lab, entries: dict[str, Entry], parameters: dict[str, Any]) ->
 
 
 def _recorded_scores(lab: Lab, tables: dict[str, list[Trial]]) -> dict[str, pd.DataFrame]:
-    archive = lab.archive
-    return {name: scores_of(archive, (with_thresholds(archive, each) for each in tables[name])) for name in tables}
+    return {name: scores_of(lab.archive, trials) for name, trials in tables.items()}
 
 
 def reproduce(

@@ -9,7 +9,7 @@ __all__ = ['CACHE', 'FROZEN_WEIGHTS', 'changed_settings', 'Run', 'Trial', 'first
 # %% ../../nbs/lab/03_runs.ipynb #894bdfa9
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from io import BytesIO
 from pathlib import Path
@@ -24,10 +24,11 @@ from ..data.labels import read_mot, write_mot
 from ..data.sequences import MotSequence
 from ..evaluation.errors import close_up, find_switches, verdicts
 from ..evaluation.metrics import COMBINED, HEADLINE, score
-from ..evaluation.tuning import TUNED, search
+from ..evaluation.tuning import TUNED, choose_thresholds, search
 from ..evaluation.validation import evaluate, track_all
 from ..fingerprints import PACKAGE, digest
 from .ablations import Row
+from .controls import CONTROLS
 from .datasets import Data, load
 from ..model.checkpoints import WEIGHTS_NAME, load_network, read_tensors, read_weights, save_network, write_tensors
 from ..model.network import FEATURE_PARTS, OPTIONAL_PARTS, Network
@@ -61,7 +62,8 @@ class Run:
 
     @cached_property
     def name(self) -> str:
-        identity = digest(changed_settings(self.config), self.data, self.detector and self.detector.name, self.inherits)
+        start = self.detector and self.detector.name
+        identity = digest(changed_settings(self.config), self.data, start, self.data.aside or self.inherits)
         return f"{self.data.name}-{self.config.model.base}-{identity[:10]}".lower()
 
     @property
@@ -82,6 +84,8 @@ class Trial:
     settings: tuple[tuple[str, Any], ...] = ()  # changes under `tracking.`
     snapshot: int = 0  # earlier weights, counted from 1; 0 is the final ones
     tuning: int = 0  # first try so many thresholds, on the very frames that are scored
+    fixed: bool = False  # keep the run's thresholds, although frames are set aside to choose better ones
+    control: str = ""  # which of the `CONTROLS` replaces the motion model
     row: Row = field(default=Row("", {}), compare=False)  # the line of a table that it is made for
 
     @property
@@ -89,7 +93,11 @@ class Trial:
         "What the run's record files it under."
         words = [f"{name.removeprefix('tracking.')}={value}" for name, value in self.settings]
         words += [f"{name}={count}" for name, count in (("snapshot", self.snapshot), ("trials", self.tuning)) if count]
-        return ",".join(words) or "default"
+        return ",".join(filter(None, [*words, "chosen" * self.choosing, self.control])) or "default"
+
+    @property
+    def choosing(self) -> bool:
+        return bool(self.run.data.aside) and not (self.tuning or self.fixed)
 
     @property
     def seed(self) -> int:
@@ -195,9 +203,13 @@ class Finished:
 
 # %% ../../nbs/lab/03_runs.ipynb #0808af23
 def _tune(trial: Trial, folder: Path) -> dict[str, Any]:
-    tried = search(Finished(trial, folder).tracker(), load(trial.run.data).validate, CACHE, trial.tuning, seed=0)
-    best = max(tried.fillna(-1).to_dict("records"), key=lambda each: each["HOTA"])
-    return {f"tracking.{name}": best[name] for name in TUNED}
+    tracker, dataset, best = Finished(trial, folder).tracker(), load(trial.run.data), {}
+    if trial.tuning:
+        tried = search(tracker, dataset.validate, CACHE, trial.tuning, trial.seed)
+        best = max(tried.fillna(-1).to_dict("records"), key=lambda each: each["HOTA"])
+    elif trial.choosing:
+        best = choose_thresholds(tracker, dataset.aside, CACHE)
+    return {f"tracking.{name}": best[name] for name in TUNED if name in best}
 
 
 class _CountingTracker(Tracker):
@@ -218,9 +230,12 @@ class _CountingTracker(Tracker):
 
 def make_trial(trial: Trial, folder: Path) -> dict[str, Any]:
     "Track and score with the weights in `folder`. The tracks are written to `folder/tracks/<name>/`."
-    finished = Finished(trial, folder, _tune(trial, folder) if trial.tuning else {})
+    finished = Finished(trial, folder, _tune(trial, folder))
     tracker, sequences = _CountingTracker(finished.tracker().network), load(trial.run.data).validate
-    tracks = track_all(tracker, sequences, trial.run.cache)
+    guidance, tracks = tracker.guidance, {}
+    for sequence in sequences:
+        tracker.guidance = replace(guidance, motion=CONTROLS[trial.control](guidance.motion, sequence))
+        tracks |= track_all(tracker, [sequence], trial.run.cache)
     for name, table in tracks.items():
         write_mot(table, finished.track_file(name))
     scores = score(sequences, tracks).round(3).to_dict("index")

@@ -66,8 +66,7 @@ class Task:
                 raise
 
     def _measure(self, job: Measurement, origin: Record) -> None:
-        work = self.archive.work
-        arguments = [Finished(Trial(each), work(each)) if isinstance(each, Run) else each for each in job.arguments]
+        arguments = [self.archive.finished(Trial(each)) if isinstance(each, Run) else each for each in job.arguments]
         began, value = time.time(), job.function(*arguments)
         seconds = round(time.time() - began, 1)
         self.archive.write(job, {**origin, "finished": time.time(), "seconds": seconds, "value": value})

@@ -18,7 +18,9 @@ from pathlib import Path
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ..backends.precision import has_fast_int8
 from ..data.sequences import MotSequence
@@ -83,7 +85,7 @@ def _read(path: Path, device: torch.device) -> Features | None:
     with suppress(OSError):
         os.utime(path)  # recently used
     shapes = [(height, width) for height, width in header["shapes"]]
-    memory, picture = (tensors[name].to(device, copy=True) for name in ("memory", "picture"))
+    memory, picture = (tensors[name].to(device) for name in ("memory", "picture"))
     return Features(memory, shapes, tuple(header["image_size"]), picture=picture)
 
 # %% ../../nbs/tracking/10_feature_cache.ipynb #1381468f
@@ -97,7 +99,7 @@ class FeatureCache:
         self.folder, self.max_bytes = folder or cache_folder("features"), max_bytes
         self._facts: WeakKeyDictionary[MotSequence, list[FrameFacts]] = WeakKeyDictionary()
         self._thumbnails: WeakKeyDictionary[MotSequence, list[torch.Tensor]] = WeakKeyDictionary()
-        self._pixels: WeakKeyDictionary[MotSequence, dict[int, str]] = WeakKeyDictionary()
+        self._pixels: WeakKeyDictionary[MotSequence, dict[tuple[int, bool], str]] = WeakKeyDictionary()
         self._encoder, self._in_use = "", set[Path]()
         self._stored: dict[Path, int] | None = None  # sizes, oldest first
 
@@ -132,17 +134,20 @@ class FeatureCache:
             features = self._fetch(path, tracker, partial(encode, index, lenders[index]))
             yield features, facts[index].size, facts[index].timestamp
 
-    def in_any_order(self, tracker: Tracker) -> Callable[[MotSequence, int], Features]:
+    def in_any_order(self, tracker: Tracker) -> Callable[[MotSequence, int, bool], Features]:
         "A function that gives the features of one frame as a key frame, for training. Not for `previous_frame` models."
         encoder = self._take_up(tracker)
 
-        def features_of(sequence: MotSequence, number: int) -> Features:
-            assert sequence.read_frame is not None
-            read, pixels = partial(sequence.read_frame, number), self._pixels.setdefault(sequence, {})
-            if number not in pixels:
+        def features_of(sequence: MotSequence, number: int, mirrored: bool) -> Features:
+            def read() -> NDArray[np.uint8]:
+                assert sequence.read_frame is not None
+                return sequence.read_frame(number)[:, :: -1 if mirrored else 1]
+
+            if (number, mirrored) not in (pixels := self._pixels.setdefault(sequence, {})):
                 image = read()
-                pixels[number] = digest(image.shape, image)
-            return self._fetch(self._claim(encoder, pixels[number]), tracker, lambda: tracker.encode(as_tensor(read())))
+                pixels[number, mirrored] = digest(image.shape, image)
+            path = self._claim(encoder, pixels[number, mirrored])
+            return self._fetch(path, tracker, lambda: tracker.encode(as_tensor(read())))
 
         return features_of
 

@@ -32,7 +32,7 @@ from ..tensors import under
 from ..tracking.feature_cache import FeatureCache
 from .cached_clips import CachedClips, is_cacheable
 from .run_folder import BEST, Record, claim_run, describe_hardware, is_saved, open_run, save_run
-from .start import data_fingerprint, frames_fingerprint, settle, starting_network
+from .start import data_fingerprint, frames_fingerprint, settle, starting_network, warm_up_motion
 from .trainer import Trainer, join_team
 
 # %% ../../nbs/training/11_loop.ipynb #69d6a7ef
@@ -129,6 +129,8 @@ def train(
         with join_team(device) as team:
             if team.size > config.training.batch:
                 raise InputError(f"{team.size} processes cannot share a training.batch of {config.training.batch}")
+            if not state:
+                warm_up_motion(network, sources)
             network.to(device)
             if is_cacheable(config):
                 clips = CachedClips(sources, network, cache or FeatureCache())

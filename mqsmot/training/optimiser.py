@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..backends.muon import BatchedMuon
 from ..config import TrainingConfig
 
 # %% ../../nbs/training/06_optimiser.ipynb #ac3bef53
@@ -65,7 +66,7 @@ class Optimiser:
         settings: dict[str, Any] = {"lr": config.learning_rate, "weight_decay": config.weight_decay}
         self._parts: list[torch.optim.Optimizer] = [torch.optim.AdamW(groups(rest), fused=True, **settings)]
         if self._flat:
-            self._parts.append(torch.optim.Muon(groups(self._flat), adjust_lr_fn="match_rms_adamw", **settings))
+            self._parts.append(BatchedMuon(groups(self._flat), **settings))
 
     def clip(self) -> Tensor:
         "Scale the gradients down to `max_gradient`. Returns the norm that they had."

@@ -98,6 +98,7 @@ class Trainer:
                 weight.requires_grad_(False)
         self.averaged = deepcopy(network) if self.config.averaging else network
         self.optimiser = Optimiser(network, self.config)
+        self._averages: list[Tensor] = [weight for weight in self.averaged.parameters() if weight.requires_grad]
         self.steps_done = 0
         self.tracks = {slot: network.no_tracks(self.guidance.motion) for slot in team.share(self.config.batch)}
 
@@ -152,9 +153,7 @@ class Trainer:
         self.steps_done += 1
         if self.averaged is not self.network:
             memory = min(self.config.averaging, self.steps_done / (self.steps_done + 9))  # short at first
-            for average, weight in zip(self.averaged.parameters(), self.network.parameters(), strict=True):
-                if weight.requires_grad:
-                    average.lerp_(weight, 1 - memory)
+            torch._foreach_lerp_(self._averages, self.optimiser.parameters, 1 - memory)
             for copy, buffer in zip(self.averaged.buffers(), self.network.buffers(), strict=True):
                 copy.copy_(buffer)
 

@@ -82,8 +82,9 @@ def _recipe(config: Config) -> str:
         "streams": f"tracks carried through {clips.frames} frames",
     }
     cached = "cached features and no augmentation" if training.frozen_features else "no augmentation"
+    cached += " but shifts and mirroring" * bool(clips.shift)
     pictures = cached if clips.style == "whole" else f"{clips.style} augmentation"
-    return f"{recipes[training.recipe]}, {training.steps} steps of {training.batch}, {pictures}"
+    return f"{recipes[training.recipe]}, {training.steps:,} steps of {training.batch}, {pictures}"
 
 
 def _start(run: Run) -> str:
@@ -100,8 +101,14 @@ def _unlike_the_texts(runs: list[Run]) -> str:
         "relative geometry": [model.geometry == "relative" for model in models],
         "dense proposals": [model.dense_proposals for model in models],
         "cues": [model.cues for model in models],
+        "a shortlist for the encoder loss": [
+            bool(model.shortlist) for model in models if model.base in ("two_stage", "mqs")
+        ],
     }
-    return ", ".join(name for name, has_it in additions.items() if models and all(has_it))
+    return ", ".join(name for name, has_it in additions.items() if has_it and all(has_it))
+
+
+_SHORT = "the inherited layers favour MQS and leave denoising less to add, and a TPM hardly learns in so few steps"
 
 
 def _listed(parts: Iterable[str]) -> str:
@@ -119,6 +126,7 @@ def provenance(scale: Scale, archive: Archive, used: list[Trial | Measurement]) 
     }
     more = {
         "unlike the two texts": _unlike_the_texts(runs),
+        "short set-up": _SHORT * any(run.detector and run.detector.inherits for run in runs),
         "recipe": _listed(_recipe(Config().set(archive.read(run)["settings"])) for run in runs),
         "start": _listed(map(_start, runs)),
         "changed": _listed(f"{name}={value}" for name, value in scale.changes.items()),

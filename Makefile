@@ -1,4 +1,5 @@
-PYTHON ?= python3
+# ONNX Runtime has no build for a later Python yet. All else runs on one.
+PYTHON ?= $(shell command -v python$$(cat .python-version) || echo python3)
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt
 
@@ -40,7 +41,7 @@ export: .venv/has-tools  ## after editing a notebook: format it, clean it, and w
 
 constraints: | $(BIN)/pip  ## after changing settings.ini: pin what is new, for every platform; UPGRADE=--upgrade renews all
 	$(BIN)/pip install uv
-	$(BIN)/uv pip compile setup.py --all-extras --universal --python-version 3.11 --no-annotate --quiet --no-python-downloads \
+	$(BIN)/uv pip compile setup.py --all-extras --universal --python-version $$(cat .python-version) --no-annotate --quiet --no-python-downloads \
 		--custom-compile-command "make constraints" --output-file constraints.txt $(UPGRADE)
 
 $(BIN)/pip:

@@ -12,11 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .precision import has_fast_bf16
+
 # %% ../../nbs/backends/09_muon.ipynb #0120e3ce
 def orthogonalised(matrices: Tensor, coefficients: tuple[float, float, float], rounds: int, least: float) -> Tensor:
     "The `matrices` [count, rows, columns] with all singular values near 1."
     (a, b, c), is_tall = coefficients, matrices.shape[1] > matrices.shape[2]
-    x = (matrices.mT if is_tall else matrices).bfloat16().contiguous()
+    dtype = torch.bfloat16 if has_fast_bf16(matrices.device) else torch.float32
+    x = (matrices.mT if is_tall else matrices).to(dtype).contiguous()
     x = x / x.norm(dim=(1, 2), keepdim=True).clamp(min=least)
     for _ in range(rounds):
         gram = x @ x.mT
@@ -31,7 +34,7 @@ class BatchedMuon(torch.optim.Muon):
         super().__init__(groups, adjust_lr_fn="match_rms_adamw", **settings)
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
             by_shape = defaultdict(list)
             for weight in group["params"]:

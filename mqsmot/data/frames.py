@@ -87,7 +87,7 @@ class Shifted:
 # %% ../../nbs/data/04_frames.ipynb #77890309
 def video_numbers(path: Path, decode: bool) -> Sequence[int]:
     "The numbers of the frames of the video at `path`. Unless we `decode` it, they may include damaged ones."
-    with av.open(str(path), metadata_errors="replace") as container, suppress(av.FFmpegError):
+    with av.open(str(path)) as container, suppress(av.FFmpegError):
         stream = container.streams.best("video")
         packets = [(each.is_keyframe, each.pts or 0, each.is_discard) for each in container.demux(stream) if each.size]
         keyframes, times, discarded = zip(*packets, strict=True)

@@ -65,7 +65,7 @@ def passer_by(rng: np.random.Generator, cut_outs: list[Image.Image], people: Arr
         picture = picture.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
 
     if len(people) and rng.uniform() < 0.7:
-        left, top, width, height = rng.choice(people)
+        left, top, width, height = people[rng.choice(len(people))]
         feet = np.array([left + width / 2 + 0.35 * height * rng.normal(), top + height * rng.uniform(1, 1.15)])
         height *= rng.uniform(0.9, 1.25)
     else:
@@ -78,7 +78,7 @@ def passer_by(rng: np.random.Generator, cut_outs: list[Image.Image], people: Arr
 # %% ../../nbs/data/15_pasting.ipynb #feb7ef7f
 def obstacle(rng: np.random.Generator, people: Array) -> Extra:
     "Something that hides a part of one of the `people`."
-    left, top, width, height = rng.choice(people)
+    left, top, width, height = people[rng.choice(len(people))]
     wide = rng.uniform()
     size = height * np.array([0.05 * 16**wide, 1.6 - 1.2 * wide]) * rng.uniform(0.7, 1.3, 2)
     foot = np.array([left + width * rng.uniform(-0.2, 1.2), top + height * rng.uniform(0.85, 1.1)])

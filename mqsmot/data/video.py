@@ -87,7 +87,7 @@ def _open(source: str | Path) -> InputContainer:
     location, driver = _locate(source)
     options = _options(location, driver)
     try:
-        return av.open(location, format=driver, container_options=options, timeout=_PATIENCE, metadata_errors="replace")
+        return av.open(location, format=driver, container_options=options, timeout=_PATIENCE)
     except av.ExitError:
         cause = f"no answer in {_PATIENCE:g} seconds"
     except av.FFmpegError as error:
@@ -283,7 +283,8 @@ class Video:
             average_rate = None if _is_bare(container) else stream.average_rate
             self.fps = float(average_rate or stream.guessed_rate or 25)
             self.length = stream.frames or None  # as the header states it: good for a progress bar
-            self._stored_aspect = Fraction(stream.sample_aspect_ratio or 1)
+            aspect = stream.sample_aspect_ratio or Fraction(1)
+            self._stored_aspect = Fraction(aspect.numerator, aspect.denominator)
             self._image_format = bool(re.fullmatch(r"image2|\w+_pipe", container.format.name))
             for picture, lost in _decode(container, stream, self.fps):
                 if lost and number + lost > self._reported:

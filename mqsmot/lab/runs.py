@@ -42,7 +42,7 @@ from ..training.run_folder import Record
 from ..training.start import starts_from_detector
 
 # %% ../../nbs/lab/03_runs.ipynb #ff9938bb
-CACHE = FeatureCache()  # one for the process, which then reads each frame only once
+CACHE = FeatureCache(max_bytes=40 * 10**9)  # one for the process, which then reads each frame only once
 
 
 def changed_settings(config: Config) -> list[tuple[str, Any]]:
@@ -232,7 +232,7 @@ def make_trial(trial: Trial, folder: Path) -> dict[str, Any]:
     "Track and score with the weights in `folder`. The tracks are written to `folder/tracks/<name>/`."
     finished = Finished(trial, folder, _tune(trial, folder))
     tracker, sequences = _CountingTracker(finished.tracker().network), load(trial.run.data).validate
-    guidance, tracks = tracker.guidance, {}
+    guidance, tracks = tracker.guidance, dict[str, pd.DataFrame]()
     for sequence in sequences:
         tracker.guidance = replace(guidance, motion=CONTROLS[trial.control](guidance.motion, sequence))
         tracks |= track_all(tracker, [sequence], trial.run.cache)

@@ -77,6 +77,7 @@ BUDGETS = {
         detector={"clips.frames": 4, "training.averaging": 0.999, "training.snapshots": 3},
         rows={"training.learning_rate": 4e-4, "motion.width": 128, **_TPM, "motion.warm_up": 1000},
         aside=0.15,
+        passed_over=("controls", "paper-outlook"),  # they have no committed records
     ),
     "thesis": Budget(
         ABLATION,
@@ -212,8 +213,7 @@ class Scale:
 
 # %% ../../nbs/lab/04_scales.ipynb #80d5fa6e
 _BRIEF = (*(f"table-5.{number}" for number in (6, 7, 9, 11, 12, 13, 14)), "figure-5.1", "additions")
-_FULL = ("table-5.10", "paper-table-1")
-SHORT_TABLES = tuple(name for name in tables() if name not in (*_FULL, "controls", "paper-outlook"))
+SHORT_TABLES = tuple(name for name in tables() if name not in BUDGETS["laptop"].passed_over)
 _SHORT = _LITE.set(
     {
         "clips.shift": 0,

@@ -45,7 +45,7 @@ def _sound(path: str | Path, start: float) -> Generator[av.AudioFrame, None, Non
     "The sound of a video file from `start` seconds on its clock, with time counted from there."
     graph = None
     try:
-        with av.open(str(Path(path).absolute()), metadata_errors="replace") as container:
+        with av.open(str(Path(path).absolute())) as container:
             for packet in container.demux(container.streams.audio[0]) if container.streams.audio else ():
                 with suppress(av.InvalidDataError):  # a damaged packet leaves a hole
                     for samples in packet.decode():

@@ -127,8 +127,6 @@ d = { 'syms': { 'mqsmot.backends.byte_layers': { 'mqsmot.backends.byte_layers.to
                                                                                     'mqsmot/backends/precision.py'),
                                            'mqsmot.backends.precision.best_device': ( 'backends/precision.html#best_device',
                                                                                       'mqsmot/backends/precision.py'),
-                                           'mqsmot.backends.precision.cpu_features': ( 'backends/precision.html#cpu_features',
-                                                                                       'mqsmot/backends/precision.py'),
                                            'mqsmot.backends.precision.has_fast_bf16': ( 'backends/precision.html#has_fast_bf16',
                                                                                         'mqsmot/backends/precision.py'),
                                            'mqsmot.backends.precision.has_fast_int8': ( 'backends/precision.html#has_fast_int8',

@@ -383,7 +383,7 @@ class Config:
         "Every setting under its dotted name."
         return {f"{part}.{name}": value for part, values in asdict(self).items() for name, value in values.items()}
 
-    def set(self, changes: Mapping[str, Any]) -> "Config":
+    def set(self, changes: Mapping[str, Any]) -> Config:
         "A copy with `changes`, which maps dotted names to values."
         known, parts = self.flat(), asdict(self)
         if "training.epochs" in changes:

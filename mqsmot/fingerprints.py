@@ -114,7 +114,7 @@ def _is_ahead(notebook: Path, package: Path) -> bool:
     try:
         exported = "\n".join(cell for cell in code if cell.startswith("#| export"))
         return _statements(exported) != _statements(export.read_text(encoding="utf-8"))
-    except (SyntaxError, FileNotFoundError):
+    except SyntaxError, FileNotFoundError:
         return True
 
 

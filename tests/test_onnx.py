@@ -84,9 +84,3 @@ def test_bad_options(options, message, tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match=message):
         main(["export", "--out", "a.onnx", *options])
     assert not list(tmp_path.iterdir())
-
-
-def test_an_older_torch_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.10.0"))
-    with pytest.raises(SystemExit, match="needs PyTorch 2.14, not 2.10.0"):
-        main(["export", "--out", str(tmp_path / "a.onnx")])

@@ -229,7 +229,7 @@ def test_the_best_weights_survive_an_interruption(tmp_path):
     for weights in resumed.state_dict(), *(load_file(each) for each in tmp_path.glob("*/weights.safetensors")):
         torch.testing.assert_close(dict(weights), at_step_2, atol=0, rtol=0)
     torch.testing.assert_close(*map(load_file, tmp_path.glob("*/state.safetensors")), atol=0, rtol=0)
-    assert not all(map(torch.equal, at_step_2.values(), map(load_file(start).get, at_step_2)))
+    assert not all(map(torch.equal, at_step_2.values(), map(load_file(start).get, at_step_2), strict=True))
 
 
 def test_a_run_of_0_2_goes_on_as_it_began(cvat, tmp_path, capsys):

@@ -183,5 +183,5 @@ def test_cached_features_train_like_fresh_ones(sources, tmp_path, monkeypatch, f
     assert list(tmp_path.glob("features/*")) and cached.losses[0] == pytest.approx(fresh.losses[0], rel=1e-2)
 
     midway, final = (load_network(tmp_path / "cached" / name) for name in ("snapshot-1.safetensors", ""))
-    assert all(map(torch.equal, midway.neck.parameters(), final.neck.parameters()))
-    assert not all(map(torch.equal, midway.decoder.parameters(), final.decoder.parameters()))
+    assert all(map(torch.equal, midway.neck.parameters(), final.neck.parameters(), strict=True))
+    assert not all(map(torch.equal, midway.decoder.parameters(), final.decoder.parameters(), strict=True))

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from transformers import DetrModel
 
 from mqsmot import Tracker
-from mqsmot.backends.precision import cpu_features, fast_precision, has_fast_int8
+from mqsmot.backends.precision import fast_precision, has_fast_int8
 from mqsmot.data.demo import DEMO_CLIP
 from mqsmot.data.images import Frame
 from mqsmot.data.video import Video
@@ -98,7 +98,7 @@ with fast_precision(cpu := torch.device("cpu")):
 """
 
 
-@pytest.mark.skipif(not cpu_features().get("avx_vnni"), reason="needs a processor with AVX-VNNI")
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx_vnni"), reason="needs a processor with AVX-VNNI")
 @pytest.mark.parametrize(("instructions", "on_bytes"), [("AVX2_VNNI", True), ("AVX2", False)])
 def test_a_processor_without_bf16(instructions, on_bytes):
     said = run_python(ON_A_LAPTOP, env=os.environ | {"ONEDNN_MAX_CPU_ISA": instructions, "MQSMOT_PRECISION": "auto"})

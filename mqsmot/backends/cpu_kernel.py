@@ -231,7 +231,7 @@ def _compiled(make: Callable[..., Kernel], head_width: int, dtype: torch.dtype) 
     signature = types.void(types.int64, types.int64, types.CPointer(types.int64))
     try:
         return cfunc(signature, cache=True, error_model="numpy")(kernel)
-    except (RuntimeError, OSError):  # nowhere to keep it
+    except RuntimeError, OSError:  # nowhere to keep it
         return cfunc(signature, error_model="numpy")(kernel)
 
 # %% ../../nbs/backends/03_cpu_kernel.ipynb #b0ca1dcb

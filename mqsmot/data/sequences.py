@@ -82,7 +82,7 @@ class MotSequence:
         read, skipped = self.reader
         return read.file(number + skipped) if isinstance(read, ImageFiles | VideoFile) else None
 
-    def part(self, first: int, last: int) -> "MotSequence":
+    def part(self, first: int, last: int) -> MotSequence:
         "Frames `first` to `last`, both included, renumbered from 1."
         if not 1 <= first <= last <= self.length:
             raise InputError(f"{self.name} has {self.length} frames, so it has no part from {first} to {last}")
@@ -102,13 +102,13 @@ class MotSequence:
             untaught=cut(self.untaught, first, last),
         )
 
-    def counting(self, first: int, last: int) -> "MotSequence":
+    def counting(self, first: int, last: int) -> MotSequence:
         "The same as `part`, from the `first` to the `last` of the frames that exist."
         if not 1 <= first <= last <= len(self.numbers):
             raise InputError(f"{self.name} has {len(self.numbers)} frames, so it has no part from {first} to {last}")
         return self.part(self.numbers[first - 1], self.numbers[last - 1])
 
-    def half(self, which: str) -> "MotSequence":
+    def half(self, which: str) -> MotSequence:
         "The first half for `train`, the second for `val`."
         return self.counting(*half_range(len(self.numbers), which))
 
@@ -127,7 +127,7 @@ class MotSequence:
         "The same without the numbers."
         return (frame for _, frame in self.numbered())
 
-    def with_blanks(self) -> "MotSequence":
+    def with_blanks(self) -> MotSequence:
         "The same, with the frames noted that its labels seem to have skipped."
         if self.truth is None:
             return self

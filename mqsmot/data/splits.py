@@ -185,7 +185,7 @@ def read_split(path: Path | str, half: str | None = None, validate: Path | str |
     train = keep_apart(train, validation)
     check_names(validation)
     weights = [entry.weight or count_of(sequences) for entry, sequences in zip(train_entries, train, strict=True)]
-    return Split(list(map(Source, train, map(float, weights))), validation)
+    return Split(list(map(Source, train, map(float, weights), strict=True)), validation)
 
 # %% ../../nbs/data/09_splits.ipynb #96b65aa1
 def labelled_classes(sequences: list[MotSequence]) -> tuple[int, ...]:

@@ -75,7 +75,7 @@ def _prepare(sequence: MotSequence, truth: pd.DataFrame, tracks: pd.DataFrame, b
 
     frames = np.union1d(truth["frame"], tracks["frame"])  # a frame without any box changes no metric
     rows = [
-        map(slice, table["frame"].searchsorted(frames), table["frame"].searchsorted(frames, side="right"))
+        map(slice, table["frame"].searchsorted(frames), table["frame"].searchsorted(frames, side="right"), strict=True)
         for table in (truth, tracks)
     ]
     similarities, true_by_frame, found_by_frame, kept = [], [], [], np.ones(len(tracks), bool)

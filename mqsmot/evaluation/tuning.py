@@ -48,7 +48,7 @@ class Ranges:
     logarithmic: bool = False
 
     @classmethod
-    def around(cls, config: TrackingConfig) -> "Ranges":
+    def around(cls, config: TrackingConfig) -> Ranges:
         "Ranges that include `config`. They grow in large steps, so that tuning again usually finds the same study."
         patience = max(20, math.ceil(10 * config.frame_rate))
         while patience < config.patience:

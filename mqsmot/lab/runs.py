@@ -57,7 +57,7 @@ class Run:
 
     config: Config
     data: Data
-    detector: "Run | None" = None
+    detector: Run | None = None
     inherits: tuple[str, ...] = ()  # parts of `FROZEN_WEIGHTS` to start from, besides any frozen features
 
     @cached_property

@@ -50,7 +50,7 @@ def read_tensors(path: Path, header_only: bool = False) -> tuple[dict[str, Tenso
             header = json.loads((file.metadata() or {})["mqsmot"])
             # Copies, or the file stays mapped into memory, and Windows cannot replace it.
             tensors = {name: file.get_tensor(name).clone() for name in ([] if header_only else file.offset_keys())}
-    except (SafetensorError, KeyError):
+    except SafetensorError, KeyError:
         raise InputError(f"{path} is not an mqsmot checkpoint, or is damaged") from None
     if header["format"] > FORMAT:
         raise InputError(f"{path} has format {header['format']}, which needs a newer mqsmot")

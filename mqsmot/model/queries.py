@@ -48,7 +48,7 @@ class Queries(Bundle):
     scatter: Tensor  # [queries, MOST_LEVELS, 2] where each level's reference point lies, from the anchor's centre
 
     @classmethod
-    def of(cls, kind: Kind, content: Tensor, anchors: Tensor, **fields: Tensor) -> "Queries":
+    def of(cls, kind: Kind, content: Tensor, anchors: Tensor, **fields: Tensor) -> Queries:
         "Queries of one `kind`, with neutral values for the `fields` that are not given."
         rows = anchors.shape[0]
         zeros = torch.zeros(rows, dtype=torch.long, device=anchors.device)

@@ -69,12 +69,12 @@ class Features:
     picture: Tensor | None = None  # a small copy of the frame, for the variants that look at pixels
 
     @classmethod
-    def of(cls, maps: list[Tensor], images: Tensor) -> "Features":
+    def of(cls, maps: list[Tensor], images: Tensor) -> Features:
         "Join `maps` [batch, width, height, width] that were computed from `images`."
         memory = torch.cat([level.flatten(2).mT for level in maps], 1)
         return cls(memory, [(level.shape[2], level.shape[3]) for level in maps], (images.shape[2], images.shape[3]))
 
-    def __getitem__(self, frames: slice) -> "Features":
+    def __getitem__(self, frames: slice) -> Features:
         return replace(self, memory=self.memory[frames], trunk_maps=[level[frames] for level in self.trunk_maps])
 
 # %% ../../nbs/model/02_trunk.ipynb #bfac7dbc

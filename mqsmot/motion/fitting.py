@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from mqsmot.data.sequences import MotSequence
 
 # %% ../../nbs/motion/06_fitting.ipynb #4a904035
-def trajectories_of(sequence: "MotSequence") -> list[Tensor]:
+def trajectories_of(sequence: MotSequence) -> list[Tensor]:
     "Each counted object's normalised boxes from its first frame to its last, with NaN where it is absent."
     if sequence.truth is None or sequence.size is None:
         raise InputError(f"{sequence.name}: trajectories need ground truth and the size of the frames")

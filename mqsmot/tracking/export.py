@@ -94,8 +94,6 @@ def export(network: Network, path: Path, frame_size: tuple[int, int] = (1080, 19
     "Write the frame step for frames of this height and width to `path`."
     if path.suffix.lower() != ".onnx":
         raise InputError(f"{path}: the name of the export must end in .onnx")
-    if torch.__version__ < "2.14":  # 2.10 cannot trace a number of queries that depends on the data
-        raise InputError(f"exporting needs PyTorch 2.14, not {torch.__version__}")
     if min(frame_size) < 1:
         raise InputError(f"a frame cannot be {frame_size[1]} wide and {frame_size[0]} high")
     if network.config.model.previous_frame:

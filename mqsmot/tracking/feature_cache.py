@@ -80,7 +80,7 @@ class _Encoder:
 def _read(path: Path, device: torch.device) -> Features | None:
     try:
         tensors, header = read_tensors(path)
-    except (InputError, OSError):
+    except InputError, OSError:
         return None
     with suppress(OSError):
         os.utime(path)  # recently used

@@ -40,7 +40,7 @@ class Footage:
     live: bool = False
 
     @classmethod
-    def of(cls, sequence: MotSequence) -> "Footage":
+    def of(cls, sequence: MotSequence) -> Footage:
         length, origin, (reader, skipped) = len(sequence.numbers), Path(sequence.origin), sequence.reader
         footage = cls(
             sequence.name, sequence.frames(), length, sequence.fps, origin=origin, numbering=sequence.numbered
@@ -50,7 +50,7 @@ class Footage:
         return footage
 
     @classmethod
-    def of_video(cls, name: str, video: Video) -> "Footage":
+    def of_video(cls, name: str, video: Video) -> Footage:
         live = is_live(video.path)
         origin = None if live else Path(video.path)
         return cls(name, video, video.length, video.fps, 1, origin, video.numbered, video=lambda: video, live=live)
@@ -78,7 +78,7 @@ class Footage:
         )
         return VideoWriter(path, self.fps / self.stride, video, sound)
 
-    def paced(self, stride: int = 1, fps: float | None = None) -> "Footage":
+    def paced(self, stride: int = 1, fps: float | None = None) -> Footage:
         "The same with a `stride`, and with `fps` in place of its own clock."
         if stride < 1 or not (fps is None or 0 < fps < math.inf):
             raise InputError("a stride is 1 or more, and a frame rate above 0")

@@ -64,7 +64,7 @@ class Past(NamedTuple):
     roster: Roster
 
     @classmethod
-    def before(cls, no_tracks: TrackState) -> "Past":
+    def before(cls, no_tracks: TrackState) -> Past:
         "Nothing yet."
         blank = no_tracks.boxes.new_zeros(1, 3, 2, 2)
         return cls(Backdrop.of(blank)[:0], Roster.of(Sightings.of(no_tracks, blank)))

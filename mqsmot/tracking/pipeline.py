@@ -51,7 +51,7 @@ MOST_WORKERS = 8  # each holds a run in memory, and `step` could not keep up wit
 
 def track_frames(
     tracker: Tracker, frames: Iterable[Numbered], live: bool = False
-) -> Generator[tuple[int, Frame, Tracks], None, None]:
+) -> Generator[tuple[int, Frame, Tracks]]:
     "Each of the numbered `frames` of a new video, with the tracks that `tracker.update` would give."
     tracker.reset()
     network, workers = tracker.network, min(torch.get_num_threads(), MOST_WORKERS)

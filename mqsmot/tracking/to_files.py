@@ -33,7 +33,7 @@ from .tracker import Tracker, Tracks
 # %% ../../nbs/tracking/07_to_files.ipynb #f38059dc
 def follow_footage(
     tracker: Tracker, footage: Footage, times: dict[int, float] | None = None
-) -> Generator[tuple[int, Frame, Tracks], None, None]:
+) -> Generator[tuple[int, Frame, Tracks]]:
     "Each frame with its number and its tracks, under a progress bar."
     total = footage.length and -(-footage.length // footage.stride)
     with closing(track_frames(tracker, footage.numbered(times), live=footage.origin is None)) as results:

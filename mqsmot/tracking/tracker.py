@@ -55,7 +55,7 @@ class Tracks:
         known = dict(enumerate(self.class_names, self.first_class))
         return [known.get(label, str(label)) for label in self.labels.tolist()]
 
-    def to_pandas(self) -> "pd.DataFrame":
+    def to_pandas(self) -> pd.DataFrame:
         "A row for each object."
         import pandas as pd
 
@@ -63,7 +63,7 @@ class Tracks:
         names = pd.array(self.names, dtype=str)
         return pd.DataFrame({"id": self.ids, **corners, "score": self.scores, "class": self.labels, "name": names})
 
-    def to_supervision(self) -> "Detections":
+    def to_supervision(self) -> Detections:
         "The same as `supervision.Detections`, for its annotators and counters. That package must be installed."
         from supervision import Detections
 
@@ -105,7 +105,7 @@ class Tracker:
     @classmethod
     def from_pretrained(
         cls, path: str | Path | None = None, device: str | torch.device | None = None, **settings: Any
-    ) -> "Tracker":
+    ) -> Tracker:
         "The shipped tracker, or the one saved at `path`. `settings` change its `TrackingConfig`, e.g. `detect=0.6`."
         changes = {f"tracking.{name}": value for name, value in settings.items()}
         return cls(load_network(Path(path or SHIPPED_WEIGHTS), changes).to(best_device(device)))

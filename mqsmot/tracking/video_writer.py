@@ -41,7 +41,7 @@ def _filters(like: av.AudioFrame, start: float) -> Graph:
     return graph
 
 
-def _sound(path: str | Path, start: float) -> Generator[av.AudioFrame, None, None]:
+def _sound(path: str | Path, start: float) -> Generator[av.AudioFrame]:
     "The sound of a video file from `start` seconds on its clock, with time counted from there."
     graph = None
     try:
@@ -54,7 +54,7 @@ def _sound(path: str | Path, start: float) -> Generator[av.AudioFrame, None, Non
                 with suppress(av.BlockingIOError):  # the filters need more
                     while graph and isinstance(ready := graph.pull(), av.AudioFrame):
                         yield ready
-    except (av.FFmpegError, ValueError):
+    except av.FFmpegError, ValueError:
         logging.getLogger(__name__).warning("%s: not all of its sound can be read", path)
 
 # %% ../../nbs/tracking/05_video_writer.ipynb #38d3aa60

@@ -22,7 +22,6 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from ..backends.precision import cpu_features
 from ..config import Config
 from ..data.splits import spell_frames
 from ..files import InputError, atomic, claim
@@ -40,7 +39,7 @@ def describe_hardware(device: torch.device) -> str:
     "The processor or GPU, in a few words."
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    return f"{cpu_features().get('cpu_name', platform.machine())}, {torch.get_num_threads()} thread(s)"
+    return f"{torch.cpu.get_capabilities().get('cpu_name', platform.machine())}, {torch.get_num_threads()} thread(s)"
 
 
 @dataclass
@@ -71,7 +70,7 @@ class Record:
         "The settings that validation chose for the kept weights."
         return {name: value for name, value in self.kept.items() if name.startswith("tracking.")}
 
-    def differences(self, other: "Record") -> list[str]:
+    def differences(self, other: Record) -> list[str]:
         "The reasons why `other` is not the same run."
         ours, theirs = (Config().set(record.settings).flat() for record in (self, other))
         changed = [name for name in ours if ours[name] != theirs[name] and name not in FREE_ON_RESUME]

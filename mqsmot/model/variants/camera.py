@@ -51,7 +51,7 @@ class Backdrop(Bundle):
     colours: Tensor
 
     @classmethod
-    def of(cls, picture: Tensor) -> "Backdrop":
+    def of(cls, picture: Tensor) -> Backdrop:
         grey = F.interpolate(picture.float(), (SIDE, SIDE), mode="bilinear", antialias=True).mean(1)
         grey = grey - grey.mean(1, keepdim=True)
         colours = palette(F.interpolate(picture.float(), (24, 24), mode="bilinear").flatten(2).transpose(0, 1))

@@ -45,7 +45,7 @@ class Sightings(Bundle):
     covered: Tensor  # the largest share of the box that lies behind another
 
     @classmethod
-    def of(cls, tracks: TrackState, picture: Tensor) -> "Sightings":
+    def of(cls, tracks: TrackState, picture: Tensor) -> Sightings:
         boxes = tracks.boxes
         feet = boxes[:, 1] + boxes[:, 3] / 2
         behind = intersection(boxes[:, None], boxes) / area(boxes)[:, None] * (feet > feet[:, None])
@@ -73,19 +73,19 @@ class Roster(Bundle):
     unseen: Tensor
 
     @classmethod
-    def of(cls, seen: Sightings) -> "Roster":
+    def of(cls, seen: Sightings) -> Roster:
         "An entry for each of the sightings."
         zero, motion = torch.zeros_like(seen.scores), FILTER.start(seen.boxes, seen.scores)
         slow = seen.looks, seen.scores, seen.boxes[:, 3].log()
         return cls(seen.ids, seen.labels, seen.boxes, motion, seen.looks, *slow, zero + 0.02, zero, zero)
 
-    def later(self, seconds: Tensor, shift: Tensor) -> "Roster":
+    def later(self, seconds: Tensor, shift: Tensor) -> Roster:
         "The same entries after `seconds` in which the picture moved by `shift`."
         motion = FILTER.elapse(FILTER.shift(self.motion, shift), FILTER_RATE * seconds)
         boxes = self.boxes + F.pad(shift, (0, 2))
         return replace(self, boxes=boxes, motion=motion, age=self.age + seconds, unseen=self.unseen + seconds)
 
-    def seen_again(self, seen: Sightings, seconds: Tensor) -> "Roster":
+    def seen_again(self, seen: Sightings, seconds: Tensor) -> Roster:
         "These entries, if each has just been `seen`."
         weight = seconds.clamp(max=0.2) * seen.scores * (1 - seen.covered) ** 2
         rate = weight / (self.evidence + weight)

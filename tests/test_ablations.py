@@ -52,4 +52,6 @@ def test_row_trains_and_tracks(row, runs, sources, tmp_path):
 
 def test_the_rows_of_a_table_differ():
     for name, rows in tables().items():
-        assert len({(row.tracked(TOY), row.data, row.tuned, row.snapshot) for row in rows}) == len(rows), name
+        assert len({(row.tracked(TOY), row.data, row.tuned, row.snapshot, row.control) for row in rows}) == len(rows), (
+            name
+        )

@@ -469,7 +469,7 @@ def with_a_beep(path, codec, rate, delay=0):
     with av.open(str(path), "w") as container:
         video, audio = (
             container.add_stream("libx264", 10, width=64, height=48),
-            container.add_stream(codec, rate, layout="mono"),
+            container.add_stream(codec, rate, {"aac_coder": "twoloop"} if codec == "aac" else {}, layout="mono"),
         )
         for number, (image, part) in enumerate(zip(noise(30), wave.reshape(30, 1, -1), strict=True), 10 * delay):
             picture, samples = av.VideoFrame.from_ndarray(image), av.AudioFrame.from_ndarray(part, "s16", "mono")

@@ -60,6 +60,7 @@ def _sound(path: str | Path, start: float) -> Generator[av.AudioFrame]:
 # %% ../../nbs/tracking/05_video_writer.ipynb #38d3aa60
 _TICK = Fraction(1, 90_000)  # MPEG's clock, in which all the usual frame rates are whole numbers
 _ENCODER = {"preset": "superfast", "crf": "23", "bf": "0"}  # no B-frames: frames are stored in the order shown
+_SOUND_ENCODER = {"aac_coder": "twoloop"}  # FFmpeg 9.1's default can spin for ever on a pure tone
 
 
 class VideoWriter:
@@ -112,7 +113,7 @@ class VideoWriter:
                 samples = steps.enter_context(closing(_sound(source.path, source.start + self._first_time)))
                 if first := next(samples, None):
                     self._samples = chain([first], samples)
-                    self._audio = audio = container.add_stream("aac", _SAMPLE_RATE, layout="stereo")
+                    self._audio = audio = container.add_stream("aac", _SAMPLE_RATE, _SOUND_ENCODER, layout="stereo")
                     steps.callback(lambda: container.mux(audio.encode(None)))
             container.start_encoding()
             steps.callback(lambda: container.mux(stream.encode(None)))  # the encoder holds back a few frames

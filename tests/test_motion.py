@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from mqsmot.boxes import refine_relative, relative_error
+from mqsmot.boxes import iou, refine_relative, relative_error
 from mqsmot.data.clips import Clips
 from mqsmot.data.scenes import generate_scene
+from mqsmot.data.splits import Source
 from mqsmot.evaluation.validation import validator
 from mqsmot.files import InputError
 from mqsmot.lab.datasets import Data
@@ -413,3 +414,16 @@ def test_the_thesis_at_toy_size_learns_to_track(sources, tmp_path):
     detected = validate(load_network(tmp_path, {"tracking.keep": 1, "tracking.revive": 1}))  # no track goes on
     print(f"on unseen scenes: {tracked}, and with no track continued {detected}")
     assert tracked["HOTA"] > 35 and tracked["AssA"] > 45 > 3 * detected["AssA"]
+
+
+@pytest.mark.parametrize(("weight", "learns"), [(50, True), (0, False)])
+def test_a_warm_up_teaches_the_tpm_before_the_first_step(weight, learns, tmp_path):
+    *scenes, unseen = (generate_scene(seed, fps=3) for seed in range(9))
+    tpm = {"motion.model": "tpm", "motion.standardise": True, "motion.warm_up": 200, "motion.prediction_weight": weight}
+    config = TOY.set({**tpm, "training.steps": 1, "training.learning_rate": 1e-3})
+    network, task = train(config, [Source(scenes, weight=1)], tmp_path)[0], Task(dt=10 / 3)
+    windows = task.draw(trajectories_of(unseen), 300, torch.Generator().manual_seed(0))
+    ours, still = (
+        iou(task.forecast(each, windows).boxes, windows.truth).mean() for each in (network.motion, StayInPlace())
+    )
+    assert (ours > still + 0.1) == learns

@@ -68,6 +68,7 @@ TRAINING = {
     "clips.gaps": ([(1, 1)], {}),
     "clips.backwards": ([False], {}),
     "clips.style": (["trackformer", "motr", "whole"], {}),
+    "clips.shift": ([0.3], {"clips.style": "whole"}),
     "clips.long_side": ([256], {"clips.style": "motr"}),
     "clips.crop": ([(96, 128)], {}),
     "clips.zoom": ([(1.5, 2)], {}),
@@ -133,6 +134,7 @@ TESTED_ELSEWHERE = {
     *(f"training.{name}" for name in ("save_every", "validate_every", "detector")),  # test_training, test_published
     *("training.snapshots", "model.names"),  # test_training, test_own_data
     "tracking.int8",  # test_trunk
+    "motion.warm_up",  # test_motion
     *("clips.passers_by", "clips.cut_outs", "clips.tiled"),  # test_pasting
 }
 

@@ -41,8 +41,8 @@ def encode(path, images, codec="libx264", *, times=None, sound=0, orientation=No
             audio = container.add_stream("aac", 8000, layout="mono")
         if len(images):
             stream = container.add_stream(codec, 10)
-            stream.height, stream.width = images[0].shape[:2]
-            stream.pix_fmt = "yuvj420p" if codec == "mjpeg" else pixels
+            stream.codec_context.height, stream.codec_context.width = images[0].shape[:2]
+            stream.codec_context.pix_fmt = "yuvj420p" if codec == "mjpeg" else pixels
             tick = stream.codec_context.time_base = Fraction(1, 10 if times is None else 1000)
             stream.codec_context.sample_aspect_ratio = Fraction(aspect)
             if orientation:

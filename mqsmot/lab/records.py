@@ -121,8 +121,9 @@ def probes_of(wanted: Job | Trial) -> list[Probe]:
     "The probes whose answers the record of `wanted` keeps."
     if not isinstance(wanted, Measurement):
         return training_probes(wanted.config) if isinstance(wanted, Run) else tracking_probes(wanted)
-    configs = wanted.among_arguments(Config) + [read_weights(path)[1] for path in wanted.among_arguments(Path)]
-    trackers = [*inputs_of(wanted), *(Run(config, PROBE_DATA) for config in configs)]
+    saved = [read_weights(path)[1] for path in wanted.among_arguments(Path)]
+    configs = wanted.among_arguments(Config) + saved  # a bare one is only timed, so its tracks mean nothing
+    trackers = [*inputs_of(wanted), *(Run(config, PROBE_DATA) for config in saved)]
     probes = [probe for config in configs for probe in training_probes(config)] + [SCORING] * wanted.about.scored
     probes += [probe for run in trackers for probe in tracking_probes(Trial(run))]
     if (about := wanted.about).small:

@@ -102,8 +102,8 @@ class VideoWriter:
             container = steps.enter_context(av.open(str(scratch), "w", "mp4", options={"movflags": "+faststart"}))
             stream = container.add_stream("libx264", Fraction(self.fps).limit_denominator(1001), _ENCODER)
             assert isinstance(stream, av.VideoStream)
-            stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
             codec = stream.codec_context
+            codec.width, codec.height, codec.pix_fmt = width, height, "yuv420p"
             codec.time_base = _TICK
             codec.colorspace, codec.color_range = Colorspace.ITU709, ColorRange.MPEG
             codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
@@ -137,8 +137,8 @@ class VideoWriter:
                 self._stream = self._start(image.shape[1], image.shape[0])
             picture = self._reformatter.reformat(
                 av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(image), "rgb24"),
-                self._stream.width,
-                self._stream.height,
+                self._stream.codec_context.width,
+                self._stream.codec_context.height,
                 "yuv420p",
                 dst_colorspace=Colorspace.ITU709,
                 dst_color_range=ColorRange.MPEG,

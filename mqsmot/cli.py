@@ -6,6 +6,7 @@
 __all__ = ['build_parser', 'main']
 
 # %% ../nbs/06_cli.ipynb #9494f84f
+import atexit
 import gc
 import json
 import logging
@@ -27,12 +28,13 @@ from .files import InputError, claim, need
 # %% ../nbs/06_cli.ipynb #dcbf3762
 @contextmanager
 def _importing() -> Iterator[None]:
-    "PyTorch's modules are very many objects, which all stay. Spare the collector its searches, now and at exit."
+    "PyTorch's modules are very many objects, which all stay. Spare the collector its searches through them."
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or Triton lists all that it still holds as leaks
         gc.enable()
 
 

@@ -145,7 +145,7 @@ _SET_UP = {
     "toy": ["Tiny models on generated scenes. They show that each experiment runs, and say little about real video."],
     "laptop": [
         "**Another network.** The rows have `lite`'s relative geometry, dense proposals and cues, on a frozen "
-        "trunk and neck, and trains with Muon. The thesis has absolute anchors, one proposal for each person, "
+        "trunk and neck, and train with Muon. The thesis has absolute anchors, one proposal for each person, "
         "learned content and an encoder that trains. So no row here has the thesis's MQS itself.",
         "**An inherited decoder.** In place of a COCO detector, each DETR base gets the same short warm-up, "
         "starting from the decoder layers of release 0.2.0's weights. These had learned from COCO and MOT17's "

@@ -69,7 +69,7 @@ def random_crop(rng: np.random.Generator, frame_size: Array, scale: float, boxes
     "A view of `config.crop` pixels that magnifies a frame (width, height) by `scale`."
     extent, centre = np.array(config.crop[::-1]) / scale, rng.uniform(size=2) * frame_size
     if len(boxes) and rng.uniform() < 0.8:
-        box = rng.choice(boxes)
+        box = boxes[rng.choice(len(boxes))]
         centre = box[:2] + box[2:] / 2 + rng.uniform(-0.4, 0.4, 2) * extent
     # A small window stays inside the frame; a large one keeps the frame inside itself.
     limits = np.sort([extent / 2, frame_size - extent / 2], axis=0)

@@ -89,10 +89,13 @@ def video_numbers(path: Path, decode: bool) -> Sequence[int]:
     "The numbers of the frames of the video at `path`. Unless we `decode` it, they may include damaged ones."
     with av.open(str(path)) as container, suppress(av.FFmpegError):
         stream = container.streams.best("video")
-        packets = [(each.is_keyframe, each.pts or 0, each.is_discard) for each in container.demux(stream) if each.size]
-        keyframes, times, discarded = zip(*packets, strict=True)
-        if not decode and stream and stream.frames == len(packets) and keyframes[0] and times[0] == min(times):
-            return range(1, len(packets) - sum(discarded) + 1)
+        demuxed = container.demux(stream) if stream and not decode else ()
+        if stream and (
+            packets := [(each.is_keyframe, each.pts or 0, each.is_discard) for each in demuxed if each.size]
+        ):
+            keyframes, times, discarded = zip(*packets, strict=True)
+            if stream.frames == len(packets) and keyframes[0] and times[0] == min(times):
+                return range(1, len(packets) - sum(discarded) + 1)
     numbers: list[int] = []
     with suppress(TruncatedVideo):  # whoever reads that far is told
         numbers.extend(number for number, _ in VideoFile(path).numbered())

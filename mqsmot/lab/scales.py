@@ -157,9 +157,9 @@ class Scale:
                 return trial
         raise InputError(f"{table} has no {row!r} with seed {seed} on {data or 'any data set'}")
 
-    def run(self, row: Row, seed: int = 0, data: Data | None = None) -> Run:
+    def run(self, row: Row, seed: int = 0) -> Run:
         "The training behind `row`."
-        data = data or replace(self.data(row.data), aside=self.budget.aside)
+        data = replace(self.data(row.data), aside=self.budget.aside)
         config = self._published(row) if self.name == "thesis" else self._small(row, data)
         changes = {name: value for name, value in self.changes.items() if name not in row.training}
         config = config.set({"training.snapshots": SNAPSHOTS, **changes, "training.seed": seed})

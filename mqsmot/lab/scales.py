@@ -190,7 +190,7 @@ class Scale:
         return config if "clips.style" in row.training else config.set({"clips.style": "whole"})
 
     def _detector(self, config: Config, data: Data) -> Run:
-        "The warm-up. Rows with the same network share it, whatever their seed and their data."
+        "The warm-up. Rows with the same network share it, whatever their seed."
         settings = {
             **section(config, "model"),
             "model.mask_shadows": False,
@@ -201,9 +201,9 @@ class Scale:
             "training.recipe": "streams",
             **self.budget.detector,
         }
-        return Run(
-            Row("detector", settings).trained(self.budget.base), replace(self.data(MOT17), aside=self.budget.aside)
-        )
+        if config.training.frozen_features:  # a trunk that trains must see the data's own pictures
+            data = replace(self.data(MOT17), aside=data.aside)
+        return Run(Row("detector", settings).trained(self.budget.base), data)
 
     def _trial(self, row: Row, run: Run) -> Trial:
         trained = row.trained(self.budget.base).set(self.changes).flat()

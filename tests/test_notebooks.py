@@ -44,13 +44,15 @@ def installed(tmp_path_factory):
 def test_a_guide_and_its_solutions(guide, installed, tmp_path, monkeypatch):
     monkeypatch.delenv("MQSMOT_DATA", raising=False)
     monkeypatch.setenv("PYTHONPATH", str(installed))
+    # nbclient answers an output widget as a browser would, and then now and again waits for the kernel for ever.
+    monkeypatch.setattr("nbclient.NotebookClient.on_comm_open_jupyter_widget", lambda *_: None)
     notebook = nbformat.read(guide, 4)
     solutions = re.findall(r"```python\n(.*?)```", notebook.cells[-1].source, re.DOTALL)
     assert len(solutions) >= 2
     notebook.cells += map(nbformat.v4.new_code_cell, [*solutions, "import mqsmot; print(mqsmot.__file__)"])
     nbformat.write(notebook, tmp_path / guide.name)
     done = papermill.execute_notebook(
-        tmp_path / guide.name, None, kernel_name="python3", cwd=tmp_path, progress_bar=False
+        tmp_path / guide.name, None, kernel_name="python3", cwd=tmp_path, progress_bar=False, execution_timeout=1200
     )
     printed = "".join(output.get("text", "") for cell in done.cells for output in cell.get("outputs", []))
     assert str(installed / "mqsmot" / "__init__.py") in printed

@@ -186,23 +186,23 @@ def backward_kernel(head_width: int, stored: Any, real: Any, of_value: bool = Tr
                     for point in range((row * levels + level) * points, (row * levels + level + 1) * points):
                         left, x_shares = neighbours(locations[2 * point], width, real)
                         top, y_shares = neighbours(locations[2 * point + 1], height, real)
-                        weight, sample, x_slope, y_slope = weights[point], zero, zero, zero
+                        weight, sample, x_slope, y_slope = weights[point], real(0), real(0), real(0)
                         for down in range(2):
                             for right in range(2):
-                                x, y, pixel = left + right, top + down, zero
+                                x, y, along = left + right, top + down, real(0)
                                 share = y_shares[down] * x_shares[right]
                                 if 0 <= x < width and 0 <= y < height:
                                     index = start + y * width + x
-                                    pixel = load(value, origin + index * stride, zero)
+                                    along = dot(grad, load(value, origin + index * stride, zero))  # g · v
                                     if of_value:
                                         so_far = load(sums, index * head_width, zero)
                                         store(sums, index * head_width, add_scaled(so_far, weight * share, grad))
-                                sample = add_scaled(sample, share, pixel)
-                                x_slope = add_scaled(x_slope, signs[right] * y_shares[down], pixel)
-                                y_slope = add_scaled(y_slope, signs[down] * x_shares[right], pixel)
-                        grad_weights[point] = dot(grad, sample)
-                        grad_locations[2 * point] = real(width) * weight * dot(grad, x_slope)
-                        grad_locations[2 * point + 1] = real(height) * weight * dot(grad, y_slope)
+                                sample += share * along
+                                x_slope += signs[right] * y_shares[down] * along
+                                y_slope += signs[down] * x_shares[right] * along
+                        grad_weights[point] = sample
+                        grad_locations[2 * point] = real(width) * weight * x_slope
+                        grad_locations[2 * point + 1] = real(height) * weight * y_slope
                     start += height * width
             for index in range(pixels * of_value):
                 store(grad_value, origin + index * stride, load(sums, index * head_width, zero))

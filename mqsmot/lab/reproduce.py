@@ -7,7 +7,7 @@ __all__ = ['log', 'Estimate', 'duration', 'before_and_after', 'reproduce']
 
 # %% ../../nbs/lab/12_reproduce.ipynb #d45ea7a9
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import chdir, contextmanager
 from itertools import groupby
 from pathlib import Path
@@ -18,9 +18,10 @@ import pandas as pd
 import papermill
 from traitlets.config import Config as KernelConfig
 
+from ..data.splits import count_of, sequences_of
 from ..files import InputError, atomic, claim
 from ..fingerprints import CHECKOUT, unexported
-from .datasets import missing_sequences
+from .datasets import load, missing_sequences
 from .laboratory import Lab, scores_of
 from .records import COMMITTED, Archive
 from .runs import Run, Trial
@@ -30,10 +31,12 @@ from .tasks import Task
 from .verdicts import page_of, paired, write_report
 from ..model.network import Network
 from ..model.published.detectors import load_detector
+from ..training.cached_clips import is_cacheable
 
 # %% ../../nbs/lab/12_reproduce.ipynb #4db541c6
 log = logging.getLogger(__name__)
-Estimate = Callable[[Run], tuple[float, float]]
+Estimate = Callable[[Run], tuple[float, float, float]]
+_CLIMB = 12  # about so many thresholds are tried by a run that chooses its own
 
 
 def _check_detectors(runs: list[Run]) -> None:
@@ -49,11 +52,29 @@ def _check_detectors(runs: list[Run]) -> None:
         raise InputError(f"{'; '.join(dict.fromkeys(problems))} ({remedy})")
 
 
+def _trial_seconds(trial: Trial, estimate: Estimate) -> float:
+    dataset, (_, encoding, tracking) = load(trial.run.data), estimate(trial.run)
+    scored, aside = count_of(dataset.validate), count_of(dataset.aside) * trial.choosing
+    return tracking * (scored * (1 + trial.tuning) + aside * _CLIMB) + encoding * (scored + aside) * (
+        not trial.run.cache
+    )
+
+
+def _cache_seconds(runs: Iterable[Run], estimate: Estimate) -> float:
+    "The time to fill an empty cache. Training frames are encoded mirrored as well."
+    seconds = 0.0
+    for data, run in {run.data: run for run in runs if is_cacheable(run.config)}.items():
+        dataset = load(data)
+        frames = 2 * count_of(sequences_of(dataset.train)) + count_of(dataset.validate + dataset.aside)
+        seconds += frames * estimate(run)[1]
+    return seconds
+
+
 def _seconds(archive: Archive, task: Task, run: Run, estimate: Estimate) -> float:
     is_trained = not task.afresh and archive.is_begun(run) and archive.is_current(run)
     training = 0 if is_trained else archive.read(run).get("seconds") or estimate(run)[0]
     trials = [trial for trial in task.trials if not (is_trained and archive.is_current(trial))]
-    return training + sum(archive.found(each).get("seconds") or (1 + each.tuning) * estimate(run)[1] for each in trials)
+    return training + sum(archive.found(each).get("seconds") or _trial_seconds(each, estimate) for each in trials)
 
 
 def duration(seconds: float) -> str:
@@ -82,6 +103,8 @@ def _announce(lab: Lab, tables: dict[str, list[Trial]], estimate: Estimate | Non
         whole = sum(seconds.values())
         clock = max(whole / lab.workers, *seconds.values())
         log.info("about %s in all, or %s with %d at a time", duration(whole), duration(clock), lab.workers)
+        if filling := _cache_seconds(runs, estimate):
+            log.info("and %s to encode the frames, unless their features are still cached", duration(filling))
 
 # %% ../../nbs/lab/12_reproduce.ipynb #c137db5d
 def before_and_after(before: pd.DataFrame, after: pd.DataFrame, metric: str = "HOTA") -> list[str]:

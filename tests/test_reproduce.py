@@ -23,7 +23,7 @@ from mqsmot.lab.laboratory import Lab, scores_of
 from mqsmot.lab.records import COMMITTED, Archive, read_record
 from mqsmot.lab.reproduce import reproduce
 from mqsmot.lab.runs import Run, Trial
-from mqsmot.lab.scales import Scale
+from mqsmot.lab.scales import BUDGETS, Scale
 from mqsmot.lab.tables import EXPERIMENTS, catalogue, read_asset
 from mqsmot.lab.tasks import Task, run_on_slurm
 from mqsmot.lab.verdicts import judge
@@ -127,6 +127,15 @@ def test_thresholds_are_chosen_on_frames_that_are_neither_trained_on_nor_scored(
         for part in (seen, load(data).train[0].sequences, load(data).validate)
     )
     assert len(ours) == 5 * 10 and len(trained) == 30 * 30 and not ours & (trained | scored)
+
+
+def test_a_warm_up_records_its_learning_curve(tmp_path, in_this_process, monkeypatch):
+    toy = BUDGETS["toy"]
+    monkeypatch.setitem(BUDGETS, "toy", replace(toy, detector={**toy.detector, "training.snapshots": 1}))
+    lab = Lab("toy", out=tmp_path, **BRIEF)
+    (trial,) = lab.complete([lab.scale.trial("table-5.10", "Baseline")])
+    assert list(lab.archive.read(trial.run.detector)["evaluations"]) == ["snapshot=1", "default"]
+    assert not lab.plan([trial])
 
 
 def test_a_stale_trial_is_scored_again_but_not_trained(lab):

@@ -988,8 +988,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'mqsmot/measurements/costs.py'),
                                            'mqsmot.measurements.costs.step_costs': ( 'measurements/costs.html#step_costs',
                                                                                      'mqsmot/measurements/costs.py'),
-                                           'mqsmot.measurements.costs.step_memory': ( 'measurements/costs.html#step_memory',
-                                                                                      'mqsmot/measurements/costs.py'),
                                            'mqsmot.measurements.costs.time_by_part': ( 'measurements/costs.html#time_by_part',
                                                                                        'mqsmot/measurements/costs.py')},
             'mqsmot.measurements.data_sets': { 'mqsmot.measurements.data_sets.count_sequences': ( 'measurements/data_sets.html#count_sequences',

@@ -15,7 +15,7 @@ from mqsmot.data.scenes import generate_scene
 from mqsmot.data.video import Video
 from mqsmot.evaluation.validation import validator
 from mqsmot.lab.laboratory import Lab
-from mqsmot.measurements.costs import step_costs, step_memory
+from mqsmot.measurements.costs import step_costs
 from mqsmot.measurements.timing import at_size
 from mqsmot.model.checkpoints import load_network
 from mqsmot.presets import THESIS, TOY
@@ -54,8 +54,7 @@ def test_a_run_resumes(sources, tmp_path, monkeypatch):
 
 
 def test_a_step_of_the_thesis_preset():
-    config = at_size(THESIS, 1536)
-    costs = step_memory(config, seeds=1) | step_costs({"thesis": config}, rounds=3)[0]
+    (costs,) = step_costs({"thesis": at_size(THESIS, 1536)}, rounds=3)
     print(f"a clip at 1536 pixels: {costs['ms']:.0f} ms and {costs['MB'] / 1000:.1f} GB (quoted: under 6 GB)")
     assert costs["MB"] > 4 * costs["parameters"] / 1e6
 

@@ -173,9 +173,7 @@ def at_size(config: Config, long_side: int) -> Config:
 def crowded_clip(config: Config) -> list[Sample]:
     "One clip for a `config` from `at_size`."
     height, width = config.clips.crop
-    return Clips(
-        [Source([generate_scene(config.training.seed, people=PEOPLE, size=(width, height))], weight=1)], config
-    )[0, 0]
+    return Clips([Source([generate_scene(0, people=PEOPLE, size=(width, height))], weight=1)], config)[0, 0]
 
 
 def training_step(config: Config) -> Workload:

@@ -55,9 +55,9 @@ def _check_detectors(runs: list[Run]) -> None:
 def _trial_seconds(trial: Trial, estimate: Estimate) -> float:
     dataset, (_, encoding, tracking) = load(trial.run.data), estimate(trial.run)
     scored, aside = count_of(dataset.validate), count_of(dataset.aside) * trial.choosing
-    return tracking * (scored * (1 + trial.tuning) + aside * _CLIMB) + encoding * (scored + aside) * (
-        not trial.run.cache
-    )
+    tracked = scored * (1 + trial.tuning) + aside * _CLIMB
+    encoded = 0 if trial.run.cache else scored + aside
+    return tracking * tracked + encoding * encoded
 
 
 def _cache_seconds(runs: Iterable[Run], estimate: Estimate) -> float:

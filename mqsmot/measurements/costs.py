@@ -23,6 +23,7 @@ from ..backends.precision import best_device
 from ..config import Config
 from ..lab.datasets import load
 from ..lab.records import recorded
+from ..lab.reproduce import Seconds
 from ..lab.runs import Run
 from .timing import Job, at_size, each_turn, tracked_frame, training_step
 from ..model.attention import DeformableAttention
@@ -74,8 +75,8 @@ def time_by_part(config: Config, rounds: int) -> dict[str, Any]:
 _TIMED: dict[object, list[pd.Series]] = {}
 
 
-def estimate(run: Run) -> tuple[float, float, float]:
-    "The seconds to train `run`, to encode one frame, and to track through one that is encoded."
+def estimate(run: Run) -> Seconds:
+    "How long `run` will take on this machine."
     config = settle(run.config, load(run.data).train)
     training, clips = config.training, config.clips
     if (kind := (config.model.trunk, training.recipe, clips.frames, clips.long_side)) not in _TIMED:
@@ -87,7 +88,8 @@ def estimate(run: Run) -> tuple[float, float, float]:
     (step, frame), features = _TIMED[kind], ["Backbone", "Encoder"]
     in_parts, encoding = step.drop("Total").sum(), frame[features].sum()
     clip = in_parts - is_cacheable(config) * step[features].sum()
-    return training.steps * (training.batch * clip + step["Total"] - in_parts), encoding, frame["Total"] - encoding
+    whole_step = training.batch * clip + step["Total"] - in_parts
+    return Seconds(training.steps * whole_step, encoding, frame["Total"] - encoding)
 
 # %% ../../nbs/measurements/02_costs.ipynb #d4ff6cf0
 WIDTH, HEADS, QUERIES = 256, 8, 300

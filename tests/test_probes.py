@@ -93,7 +93,7 @@ def test_another_processor_answers_alike():
 
 def test_a_record_and_a_work_folder_of_release_020(tmp_path):
     "They have no probes. The release's own code is recognised, and an edited copy of it is not."
-    trial = Scale("laptop").trial("table-5.10", "Baseline")
+    trial = Scale("laptop").trial("table-5.15", "Baseline")
     archive = Archive(tmp_path)
     record = read_record(COMMITTED / f"records/{trial.run.name}.json")
     code = {name: RELEASE["modules"][name] for name in RELEASE["modules of runs"][0]}

@@ -174,6 +174,7 @@ def tables(base: Config = ABLATION) -> dict[str, list[Row]]:
             for noise in NOISE_SCALES
             for snapshot in (*range(1, SNAPSHOTS + 1), 0)
         ],
+        "track-nms": [Row("No NMS between tracks", DENOISED), Row("NMS at 0.9", DENOISED, {"tracking.track_nms": 0.9})],
         "table-5.10": [
             Row("Baseline", DENOISED),
             Row("Refine track box", {**WITH_TPM, "motion.entry": "refine"}),

@@ -23,6 +23,7 @@ from scipy.stats import t as student
 
 from .plots import BLUE, GREEN, GREY, RED, STYLE, canvas, save_figure
 from .records import read_record
+from .scales import FULL_TABLES
 from .tables import catalogue, escape_markdown, heading, read_asset, write_text
 
 # %% ../../nbs/lab/10_verdicts.ipynb #70a1d7f0
@@ -141,21 +142,26 @@ def effects_figure(judged: _Judged) -> Figure:
     return figure
 
 # %% ../../nbs/lab/10_verdicts.ipynb #35e6a9b5
+_FULL = "; ".join(map(heading, FULL_TABLES))
 _SET_UP = {
     "toy": ["Tiny models on generated scenes. They show that each experiment runs, and say little about real video."],
     "laptop": [
-        "**Another network.** The rows have `lite`'s relative geometry, dense proposals and cues, on a frozen "
-        "trunk and neck, and train with Muon. The thesis has absolute anchors, one proposal for each person, "
-        "learned content and an encoder that trains. So no row here has the thesis's MQS itself.",
-        "**An inherited decoder.** In place of a COCO detector, each DETR base gets the same short warm-up, "
-        "starting from the decoder layers of release 0.2.0's weights. These had learned from COCO and MOT17's "
-        "first halves under MQS and with denoising, which favours MQS and leaves denoising less to add.",
-        "**Short training.** A row trains for 100 to 240 steps of two clips; the thesis trains on hundreds of "
-        "times as many clips. A TPM gets no more than that, so its rows test shadow queries more than prediction.",
+        "**A small network on frozen features.** The decoder has half the thesis's width and depth, and trains with "
+        "Muon. The trunk and the neck are those of release 0.2.0 and do not train, where the thesis trains its "
+        "encoder.",
         "**Less data.** Each table names its sequences. DanceTrack and SportsMOT are figures drawn along the real "
-        "trajectories unless their frames are at hand. The long tables with one seed score only the start of each "
-        "sequence, which scores higher.",
-        "**Untuned thresholds,** except where a table says otherwise. Table 5.18 shows how much they decide.",
+        "trajectories unless their frames are at hand.",
+        f"**The published method, in the tables with the full budget** ({_FULL}). These rows have absolute anchors, "
+        "learned content and no cues. In place of a COCO detector, each DETR base warms up from random weights for "
+        "20,000 steps. A row then trains for 1,500 steps of two clips, a small part of the thesis's training, with "
+        "no augmentation but shifts and mirroring. Each run chooses its thresholds on frames that are neither "
+        "trained on nor scored.",
+        "**A short set-up in the other tables of runs,** which say so. It is not the thesis's method: it has "
+        "`lite`'s relative geometry, dense proposals and cues. Each base starts from the decoder layers of release "
+        "0.2.0. These had learned from COCO and MOT17's first halves under MQS and with denoising, which favours MQS "
+        "and leaves denoising less to add. A row trains for 100 to 240 steps, in which a TPM hardly learns. "
+        "Thresholds are untuned unless a table says otherwise, and Table 5.18 shows how much they decide. The long "
+        "tables with one seed score only the start of each sequence, which scores higher.",
         "Compare the order of the rows with the quoted values, not their level. A claim that fails here may hold at "
         "full size.",
     ],

@@ -214,7 +214,7 @@ class Scale:
 
 # %% ../../nbs/lab/04_scales.ipynb #80d5fa6e
 _BRIEF = (*(f"table-5.{number}" for number in (6, 7, 9, 11, 12, 13, 14)), "figure-5.1", "additions")
-FULL_TABLES = ("table-5.10", "track-nms")
+FULL_TABLES = ("table-5.10", "table-5.12", "track-nms")
 SHORT_TABLES = tuple(name for name in tables() if name not in FULL_TABLES + BUDGETS["laptop"].passed_over)
 _SHORT = _LITE.set(
     {
